@@ -1,0 +1,1 @@
+"""commlib's own backends. commlib finds them through entry points, as it finds a vendor's."""

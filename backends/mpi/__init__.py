@@ -1,0 +1,44 @@
+"""MPI, through mpi4py. Importing `mpi4py.MPI` starts MPI, so that waits until `start`."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import nullcontext
+from importlib import import_module
+from typing import Any
+
+from commlib.errors import BackendUnavailable, ConfigError
+from commlib.protocol import Job, P2PBackend
+
+
+def world(job: Job) -> Any:
+    """Starts MPI, and gives COMM_WORLD if that is the world that the launcher describes."""
+    if job.world_size > 1 and job.launcher in ("torchrun", "threads"):
+        raise ConfigError(f"backend 'mpi' needs mpirun or srun, but ranks come from {job.launcher}")
+    try:
+        with nullcontext() if "mpi4py.MPI" in sys.modules else job.watchdog("starting MPI"):
+            mpi = import_module("mpi4py.MPI")
+            if not mpi.Is_initialized():
+                mpi.Init_thread()
+    except (ImportError, RuntimeError) as error:
+        raise BackendUnavailable(
+            f"MPI cannot start here ({str(error).splitlines()[0]}). Install commlib's mpi extra, "
+            "and an MPI library: your system's, or `pip install mpich`"
+        ) from error
+    size = mpi.COMM_WORLD.Get_size()
+    if job.launcher != "none" and size != job.world_size:
+        library = mpi.Get_library_version().splitlines()[0].strip("\0")
+        raise ConfigError(
+            f"{job.launcher} started {job.world_size} ranks, but the MPI library sees {size}. "
+            f"mpi4py uses the MPI build {' '.join(library.split())!r}, which does not match this "
+            "launcher; use that build's own mpirun"
+        )
+    return mpi.COMM_WORLD
+
+
+def start(job: Job) -> P2PBackend:
+    wrapping = job.group is not None and job.launcher != "threads"
+    parent = job.group if wrapping else world(job)
+    from commlib_backends.mpi.transport import MpiBackend
+
+    return MpiBackend(parent, job)

@@ -1,0 +1,92 @@
+"""Byte transfers over MPI. Lanes are tags."""
+
+from __future__ import annotations
+
+import os
+import time
+import zlib
+from collections.abc import Sequence
+
+from commlib_backends.mpi import cuda_aware
+from commlib_backends.mpi.collectives import MpiCollectives, Request
+from mpi4py import MPI
+
+from commlib.errors import CommTimeout, UsageError
+from commlib.protocol import ANY_SOURCE, LANES, Bytes, Job
+
+_PRUNE_AT = 256
+_ABANDONED: list[object] = []  # buffers that MPI may still touch
+
+
+def _duplicate(parent: MPI.Intracomm, job: Job) -> MPI.Intracomm:
+    comm, request = parent.Idup()
+    start = time.monotonic()
+    while not request.Test():
+        waited = time.monotonic() - start
+        if waited > job.timeout:
+            _ABANDONED.append((comm, request))
+            raise CommTimeout(
+                f"rank {parent.rank}: start-up timed out after {job.timeout:g} s. {job.absent()}"
+            )
+        time.sleep(min(waited / 8, 0.01))
+    comm.Set_errhandler(MPI.ERRORS_RETURN)
+    return comm
+
+
+class MpiBackend:
+    def __init__(self, parent: object, job: Job) -> None:
+        if not isinstance(parent, MPI.Intracomm) or parent == MPI.COMM_NULL:
+            raise UsageError(f"backend 'mpi' can wrap only an mpi4py intracommunicator: {parent!r}")
+        self._comm = _duplicate(parent, job)
+        # Open MPI makes sub-groups with ordinary tagged messages, which lanes would catch.
+        self._origin = _duplicate(self._comm, job)
+        self.rank, self.world_size = self._comm.Get_rank(), self._comm.Get_size()
+        self.thread_safe = MPI.Query_thread() == MPI.THREAD_MULTIPLE
+        self._isend, self._irecv = self._comm.Isend, self._comm.Irecv
+        self._receives: list[Request] = []
+        self._prune_at = _PRUNE_AT
+        self.gpu = cuda_aware.transport(self._origin) if job.use_gpu and self.thread_safe else None
+
+    def isend(self, data: Bytes, dst: int, lane: int) -> Request:
+        return Request(self._isend(data, dst, lane))
+
+    def irecv(self, into: memoryview, src: int, lane: int) -> Request:
+        request = Request(self._irecv(into, MPI.ANY_SOURCE if src == ANY_SOURCE else src, lane))
+        self._receives.append(request)
+        if len(self._receives) > self._prune_at:
+            self._receives = list(filter(None, self._receives))
+            self._prune_at = _PRUNE_AT + 2 * len(self._receives)
+        return request
+
+    def idle(self, seconds: float) -> None:
+        if seconds:
+            time.sleep(seconds)
+        else:
+            os.sched_yield()
+
+    def open_collectives(self, members: Sequence[int], name: str) -> MpiCollectives:
+        whole = self._origin.Get_group()
+        group = whole.Incl(list(members))
+        comm = self._origin.Create_group(group, 1 + zlib.crc32(name.encode()) % (LANES - 1))
+        group.Free()
+        whole.Free()
+        comm.Set_errhandler(MPI.ERRORS_RETURN)
+        return MpiCollectives(comm)
+
+    def _cancel_receives(self) -> list[Request]:
+        pending = list(filter(None, self._receives))
+        self._receives = []
+        for request in pending:
+            request.Cancel()
+        return pending
+
+    def close(self) -> None:
+        if not MPI.Is_finalized():
+            MPI.Request.Waitall(self._cancel_receives())
+            self._comm.Free()
+            self._origin.Free()
+
+    def abort(self, reason: str) -> None:
+        # The communicators are never freed: a later one would inherit their stray messages.
+        if not MPI.Is_finalized():
+            _ABANDONED.extend(request for request in self._cancel_receives() if not request.Test())

@@ -1,0 +1,184 @@
+"""Byte transfers and collectives over gloo. Lanes are tags."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+from commlib_backends.torch_distributed import nccl
+from commlib_backends.torch_distributed.rendezvous import LOOPBACK, Meeting, dist
+from commlib_backends.torch_distributed.waiters import FOREVER, Waiters, Waiting
+
+from commlib.errors import PeerError
+from commlib.protocol import ANY_SOURCE, LANES, Bytes, Job
+
+_JOIN_SECONDS = 2.0
+_DTYPES = ("int8", "uint8", "int32", "int64", "float32", "float64")
+_BACKENDS: weakref.WeakSet[GlooBackend] = weakref.WeakSet()
+
+
+class _Writable:
+    """torch warns about read-only memory, though a send only reads it."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._array = np.asarray(data)
+        interface = self._array.__array_interface__
+        self.__array_interface__ = interface | {"data": (interface["data"][0], False)}
+
+
+def _tensor(data: Bytes, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+    if not data:
+        return torch.empty(0, dtype=dtype, device="cpu")
+    buffer: Any = data
+    if isinstance(data, bytes):
+        buffer = bytearray(data)
+    elif isinstance(data, memoryview) and data.readonly:
+        buffer = np.asarray(_Writable(data))
+    return torch.frombuffer(buffer, dtype=dtype)
+
+
+def _connect(meeting: Meeting, name: str, rank: int, size: int) -> Any:
+    gloo, store = dist.ProcessGroupGloo, dist.PrefixStore(name, meeting.store)
+    try:
+        if not meeting.one_host or os.environ.get("GLOO_SOCKET_IFNAME"):
+            return gloo(store, rank, size, meeting.timeout)
+        options = gloo._Options()
+        options._devices = [gloo.create_device(hostname=LOOPBACK)]
+        options._timeout, options._threads = meeting.timeout, 2
+        return gloo(store, rank, size, options)
+    except RuntimeError as error:
+        raise PeerError(
+            f"rank {meeting.rank}: gloo cannot connect the ranks ({error}). Between hosts, "
+            "set GLOO_SOCKET_IFNAME to the network interface that joins them"
+        ) from None
+
+
+def _disconnect(group: Any) -> None:
+    """Lets a receive expire. That closes every connection: the one way to free blocked waits."""
+    for peer in range(group.size()):
+        if peer != group.rank():
+            try:
+                work = group.recv([torch.empty(1, device="cpu")], peer, LANES)
+            except RuntimeError:  # that peer has gone already
+                continue
+            with suppress(RuntimeError):
+                work.wait(timedelta(milliseconds=1))
+
+
+def _never_free(thing: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
+class GlooBackend:
+    idle_wakes = True
+
+    def __init__(self, meeting: Meeting, job: Job) -> None:
+        self.rank, self.world_size = meeting.rank, meeting.world_size
+        self._meeting = meeting
+        self._group = _connect(meeting, "messages", self.rank, self.world_size)
+        self._collectives: set[GlooCollectives] = set()
+        self._waiters = Waiters()
+        self.idle = self._waiters.wakeup.idle
+        self.gpu = nccl.transport(meeting) if job.use_gpu else None
+        _BACKENDS.add(self)
+
+    def isend(self, data: Bytes, dst: int, lane: int) -> Waiting:
+        return self._waiters.add(self._group.send([_tensor(data)], dst, lane), (dst, lane, "send"))
+
+    def irecv(self, into: memoryview, src: int, lane: int) -> Waiting:
+        tensors = [torch.frombuffer(into, dtype=torch.uint8)]
+        if src == ANY_SOURCE:
+            work = self._group.recv_anysource(tensors, lane)
+        else:
+            work = self._group.recv(tensors, src, lane)
+        return self._waiters.add(work, (src, lane))
+
+    def open_collectives(self, members: Sequence[int], name: str) -> GlooCollectives:
+        group = _connect(self._meeting, name, members.index(self.rank), len(members))
+        return GlooCollectives(group, self._waiters, self._collectives)
+
+    def close(self) -> None:
+        groups = [self._group, *(each.group for each in self._collectives)]
+        for group in groups:
+            _disconnect(group)
+        if self.world_size > 1:
+            self._free_any_source()
+        if not self._waiters.stop(_JOIN_SECONDS):
+            _never_free(groups)
+        self._collectives.clear()
+        del self._group
+        _BACKENDS.discard(self)
+
+    def _free_any_source(self) -> None:
+        pass
+
+    def abort(self, reason: str) -> None:
+        self.close()
+
+
+class GlooCollectives:
+    dtypes = frozenset(_DTYPES)
+
+    def __init__(self, group: Any, waiters: Waiters, registry: set[GlooCollectives]) -> None:
+        self.group, self._waiters, self._registry = group, waiters, registry
+        registry.add(self)
+
+    def _started(self, work: Any) -> Waiting:
+        return self._waiters.add(work, self)
+
+    def reduce(
+        self, data: memoryview, into: memoryview, dtype: str, op: str, root: int | None
+    ) -> Waiting:
+        if data is not into:
+            into[:] = data  # gloo reduces in place only
+        tensors = [_tensor(into, getattr(torch, dtype))]
+        options = nccl.reduce_options(op, root)
+        call = self.group.allreduce if root is None else self.group.reduce
+        return self._started(call(tensors, options))
+
+    def reduce_scatter(
+        self, data: memoryview, into: memoryview, sizes: Sequence[int], dtype: str, op: str
+    ) -> None:
+        """gloo's is an all_reduce in disguise, and moves twice the bytes of a ring."""
+
+    def broadcast(self, data: memoryview, root: int) -> Waiting:
+        options = dist.BroadcastOptions()
+        options.rootRank, options.timeout = root, FOREVER
+        return self._started(self.group.broadcast([_tensor(data)], options))
+
+    def all_gather(self, blocks: memoryview, sizes: Sequence[int]) -> Waiting | None:
+        if len(set(sizes)) > 1:
+            return None
+        parts = list(_tensor(blocks).chunk(len(sizes)))
+        options = dist.distributed_c10d.AllgatherOptions()
+        options.timeout = FOREVER
+        return self._started(self.group.allgather([parts], [parts[self.group.rank()]], options))
+
+    def all_to_all(
+        self, data: memoryview, sizes: Sequence[int], into: memoryview, into_sizes: Sequence[int]
+    ) -> Waiting:
+        options = dist.AllToAllOptions()
+        options.timeout = FOREVER
+        return self._started(
+            self.group.alltoall_base(_tensor(into), _tensor(data), into_sizes, sizes, options)
+        )
+
+    def close(self) -> None:
+        self._registry.discard(self)
+        del self.group
+
+
+def _after_fork() -> None:
+    """A child that freed its copy of a group would close the parent's connections."""
+    for backend in _BACKENDS:
+        _never_free(backend)
+
+
+os.register_at_fork(after_in_child=_after_fork)

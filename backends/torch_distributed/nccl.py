@@ -1,0 +1,128 @@
+"""GPU transfers through torch's own NCCL."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from commlib_backends import nccl_settings
+from commlib_backends.torch_distributed.rendezvous import Meeting, dist
+from commlib_backends.torch_distributed.waiters import FOREVER
+
+from commlib.arrays import runtime_named
+from commlib.protocol import Span
+
+_OPS = {"sum": "SUM", "prod": "PRODUCT", "min": "MIN", "max": "MAX"}
+
+
+def reduce_options(op: str, root: int | None) -> Any:
+    options = dist.AllreduceOptions() if root is None else dist.ReduceOptions()
+    options.reduceOp, options.timeout = getattr(dist.ReduceOp, _OPS[op]), FOREVER
+    if root is not None:
+        options.rootRank = root
+    return options
+
+
+class TorchNcclLink:
+    dtypes = frozenset(
+        ("int8", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64")
+    )
+
+    def __init__(self, group: Any, device: int) -> None:
+        self._group, self._device = group, device
+        self._runtime = runtime_named("torch")
+
+    def _tensor(self, span: Span, dtype: str = "uint8") -> Any:
+        return self._runtime.alias(span).view(getattr(torch, dtype))
+
+    @contextmanager
+    def _on(self, stream: int) -> Iterator[None]:
+        """torch's stream for the group waits for the current one, and `wait` does the reverse."""
+        with self._runtime.using(self._device, stream):
+            yield
+
+    def exchange(
+        self, sends: Sequence[tuple[int, Span]], receives: Sequence[tuple[int, Span]], stream: int
+    ) -> None:
+        group = self._group
+        with self._on(stream):
+            group._start_coalescing()
+            try:
+                for peer, span in sends:
+                    group.send([self._tensor(span)], peer, 0)
+                for peer, span in receives:
+                    group.recv([self._tensor(span)], peer, 0)
+            finally:
+                work = group._end_coalescing()
+            work.wait()
+
+    def reduce(
+        self, data: Span, into: Span, dtype: str, op: str, root: int | None, stream: int
+    ) -> None:
+        with self._on(stream):
+            tensor = self._tensor(into, dtype)
+            if data.pointer != into.pointer:
+                tensor.copy_(self._tensor(data, dtype))
+            call = self._group.allreduce if root is None else self._group.reduce
+            call([tensor], reduce_options(op, root)).wait()
+
+    def reduce_scatter(self, data: Span, into: Span, dtype: str, op: str, stream: int) -> None:
+        options = dist.ReduceScatterOptions()
+        options.reduceOp = getattr(dist.ReduceOp, _OPS[op])
+        with self._on(stream):
+            tensors = self._tensor(into, dtype), self._tensor(data, dtype)
+            self._group._reduce_scatter_base(*tensors, options).wait()
+
+    def broadcast(self, data: Span, root: int, stream: int) -> None:
+        options = dist.BroadcastOptions()
+        options.rootRank = root
+        with self._on(stream):
+            self._group.broadcast([self._tensor(data)], options).wait()
+
+    def all_gather(self, blocks: Span, stream: int) -> None:
+        with self._on(stream):
+            whole = self._tensor(blocks)
+            own = whole.chunk(self._group.size())[self._group.rank()]
+            self._group._allgather_base(whole, own).wait()
+
+    def check(self) -> None:
+        error = self._group.get_error()
+        if error.name != "SUCCESS":
+            raise RuntimeError(f"NCCL reports {error.name}")
+
+    def close(self) -> None:
+        self._group.shutdown()
+
+    def abort(self) -> None:
+        self._group.abort()
+
+
+class TorchNccl:
+    runtime = "torch"
+    has_collectives = True
+
+    def __init__(self, meeting: Meeting) -> None:
+        self._meeting = meeting
+
+    def bind(self, device: int, shared: bool) -> None:
+        self._device = device
+        nccl_settings.configure(self._meeting.one_host, shared)
+
+    def new_token(self) -> bytes:
+        return os.urandom(16)
+
+    def open_link(self, members: Sequence[int], token: bytes) -> TorchNcclLink:
+        meeting, options = self._meeting, dist.ProcessGroupNCCL.Options()
+        options._timeout = FOREVER  # commlib keeps the deadlines; torch's would end the process
+        store = dist.PrefixStore(token.hex(), meeting.store)
+        torch.cuda.set_device(self._device)
+        group = dist.ProcessGroupNCCL(store, members.index(meeting.rank), len(members), options)
+        group.eager_connect_single_device(torch.device("cuda", self._device))
+        return TorchNcclLink(group, self._device)
+
+
+def transport(meeting: Meeting) -> TorchNccl | None:
+    return TorchNccl(meeting) if dist.is_nccl_available() and torch.cuda.is_available() else None

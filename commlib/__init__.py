@@ -1,0 +1,47 @@
+"""Send arrays between ranks with no shape, no dtype and no pickle, over MPI, torch or NCCL."""
+
+from commlib.arrays.adapter import ArraySpec
+from commlib.communicator import Communicator, Mesh, Stats
+from commlib.config import Config
+from commlib.errors import (
+    BackendUnavailable,
+    CommError,
+    CommTimeout,
+    ConfigError,
+    MismatchError,
+    PeerError,
+    ProtocolError,
+    UnsupportedType,
+    UsageError,
+)
+from commlib.messaging.channels import RecvChannel, SendChannel
+from commlib.messaging.requests import Request, wait_all, wait_any
+from commlib.protocol import P2PBackend
+from commlib.startup import init, wrap
+from commlib.wire.classes import register
+
+__all__ = [
+    "ArraySpec",
+    "BackendUnavailable",
+    "CommError",
+    "CommTimeout",
+    "Communicator",
+    "Config",
+    "ConfigError",
+    "Mesh",
+    "MismatchError",
+    "P2PBackend",
+    "PeerError",
+    "ProtocolError",
+    "RecvChannel",
+    "Request",
+    "SendChannel",
+    "Stats",
+    "UnsupportedType",
+    "UsageError",
+    "init",
+    "register",
+    "wait_all",
+    "wait_any",
+    "wrap",
+]

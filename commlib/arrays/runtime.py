@@ -1,0 +1,95 @@
+"""The few GPU operations that commlib needs, which torch and CuPy each provide.
+
+Streams are raw handles, so they pass between frameworks. Nothing here waits for the GPU.
+Array operations run on the stream that `using` has made current.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from commlib.arrays.dtypes import Array
+from commlib.protocol import Span
+
+
+class Event(Protocol):
+    def done(self) -> bool: ...
+
+    def hold(self, stream: int) -> None:
+        """Makes the stream's later work wait for this event."""
+
+
+class Runtime(ABC):
+    xp: Any  # the framework's module, for `concatenate`, `isnan`, `moveaxis` and `where`
+
+    @abstractmethod
+    def count(self) -> int:
+        """How many GPUs are visible."""
+
+    def started(self) -> bool:
+        """False if the program cannot have touched a GPU through this framework yet."""
+        return self.count() > 0
+
+    @abstractmethod
+    def bind(self, device: int) -> None:
+        """Makes `device` this thread's current GPU."""
+
+    @abstractmethod
+    def gpu_id(self, device: int) -> str:
+        """The same for two processes of one host exactly if they mean the same card."""
+
+    @abstractmethod
+    def current_stream(self, device: int) -> int: ...
+
+    @abstractmethod
+    def new_stream(self, device: int) -> tuple[int, object]:
+        """A non-blocking stream's handle, and what keeps it alive."""
+
+    @abstractmethod
+    def using(self, device: int, stream: int) -> AbstractContextManager[object]: ...
+
+    @abstractmethod
+    def capturing(self, device: int, stream: int) -> bool: ...
+
+    @abstractmethod
+    def record(self, device: int, stream: int) -> Event: ...
+
+    @abstractmethod
+    def empty(self, nbytes: int) -> Any: ...
+
+    @abstractmethod
+    def is_flat(self, array: Any) -> bool:
+        """Whether `flat` gives a view."""
+
+    @abstractmethod
+    def flat(self, array: Any) -> Any:
+        """The visible values as bytes in C order."""
+
+    @abstractmethod
+    def typed(self, flat: Any, dtype: str, shape: tuple[int, ...]) -> Any: ...
+
+    @abstractmethod
+    def span(self, flat: Any) -> Span: ...
+
+    @abstractmethod
+    def alias(self, span: Span) -> Any: ...
+
+    @abstractmethod
+    def copy(self, array: Any) -> Any: ...
+
+    @abstractmethod
+    def assign(self, target: Any, values: Any) -> None: ...
+
+    @abstractmethod
+    def astype(self, array: Any, dtype: str) -> Any: ...
+
+    @abstractmethod
+    def pinned(self, nbytes: int) -> Array: ...
+
+    @abstractmethod
+    def download(self, flat: Any, pinned: Array) -> None: ...
+
+    @abstractmethod
+    def upload(self, pinned: Array, flat: Any) -> None: ...

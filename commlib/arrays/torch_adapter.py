@@ -1,0 +1,116 @@
+"""PyTorch tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from ctypes import string_at
+
+import numpy as np
+import torch
+
+from commlib.arrays.adapter import BROADCAST_VIEW, Adapter, Spec, overlaps_itself
+from commlib.arrays.dtypes import BY_NAME, EXTENDED, NAMES, Array
+from commlib.arrays.runtime import Runtime
+from commlib.arrays.torch_runtime import DTYPES, RUNTIME
+from commlib.errors import UnsupportedType
+
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+# torch.from_numpy knows none of these, so they cross as integers of their width.
+_EXTENDED = {
+    BY_NAME[name]: np.dtype(f"u{BY_NAME[name].itemsize}") for name in EXTENDED if name in DTYPES
+}
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+class _Memory:
+    """Shows a tensor to NumPy. `Tensor.numpy` would forbid resizing its storage for good."""
+
+    __slots__ = ("__array_interface__", "tensor")
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        size = tensor.element_size()
+        self.tensor = tensor
+        self.__array_interface__ = {
+            "shape": tensor.shape,
+            "typestr": f"|V{size}",
+            "data": (tensor.data_ptr(), False),
+            "strides": None if tensor.is_contiguous() else tuple(s * size for s in tensor.stride()),
+            "version": 3,
+        }
+
+
+def _refusal(tensor: torch.Tensor) -> str | None:
+    if type(tensor) not in _PLAIN and (
+        type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    ):
+        return f"a {type(tensor).__name__}, whose values are not in its own memory"
+    if tensor.is_nested or tensor.layout is not torch.strided:
+        return "a sparse or nested tensor; send its parts, or a dense copy"
+    if not (tensor.is_cpu or tensor.is_cuda):
+        return f"a tensor on the {tensor.device.type} device"
+    if tensor.dtype not in _NAMES:
+        return f"a tensor of dtype {tensor.dtype}"
+    try:
+        freed = tensor.numel() and tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize
+    except RuntimeError:  # as inside torch.func.vmap
+        freed = True
+    return "a tensor that has no storage" if freed else None
+
+
+class TorchAdapter(Adapter):
+    name = "torch"
+
+    def describe(self, array: torch.Tensor) -> Spec:
+        refusal = _refusal(array)
+        if refusal is not None:
+            raise UnsupportedType(refusal)
+        return ("torch", _NAMES[array.dtype], tuple(array.shape), array.is_cuda)
+
+    def identity(self, array: torch.Tensor) -> Hashable:
+        return (array.data_ptr(), array.stride(), array.is_conj(), array.is_neg())
+
+    def holds(self, dtype: str) -> str | None:
+        return None if dtype in DTYPES else f"torch has no dtype {dtype}"
+
+    def read(self, array: torch.Tensor) -> Array:
+        if array.is_conj() or array.is_neg():
+            array = array.detach().resolve_conj().resolve_neg()
+        dtype = BY_NAME[_NAMES[array.dtype]]
+        if not array.numel():
+            return np.empty(array.shape, dtype)
+        return np.asarray(_Memory(array)).view(dtype)
+
+    def tobytes(self, array: torch.Tensor) -> bytes:
+        if array.is_contiguous() and not (array.is_conj() or array.is_neg()):
+            return string_at(array.data_ptr(), array.nbytes)
+        return self.read(array).tobytes()
+
+    def wrap(self, values: Array) -> torch.Tensor:
+        integer = _EXTENDED.get(values.dtype)
+        if integer is None:
+            return torch.from_numpy(values)
+        return torch.from_numpy(values.view(integer)).view(DTYPES[NAMES[values.dtype]])
+
+    def concatenate(self, arrays: list[torch.Tensor], dim: int) -> torch.Tensor:
+        return torch.cat(arrays, dim)
+
+    def unwritable(self, array: torch.Tensor) -> str | None:
+        if array.is_conj() or array.is_neg():
+            return "a lazily conjugated or negated view"
+        return BROADCAST_VIEW if overlaps_itself(array.shape, array.stride()) else None
+
+    def changed(self, array: torch.Tensor) -> None:
+        # So that a backward pass that saved the old values fails, as after any in-place change.
+        torch.autograd.graph.increment_version(array)
+
+    def device_of(self, array: torch.Tensor) -> int:
+        return array.get_device()
+
+    def runtime(self, direct: Runtime | None) -> Runtime:
+        return RUNTIME
+
+    def lower(self, array: torch.Tensor, runtime: Runtime) -> torch.Tensor:
+        return array.detach()
+
+
+ADAPTER = TorchAdapter()

@@ -1,0 +1,121 @@
+"""GPU operations through torch.cuda."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+
+from commlib.arrays.dtypes import NUMERIC, Array
+from commlib.arrays.runtime import Runtime
+from commlib.protocol import Span
+
+DTYPES: dict[str, torch.dtype] = {
+    name: getattr(torch, name) for name in NUMERIC if hasattr(torch, name)
+}
+_cuda: Any = torch.cuda  # its streams and events have no annotations
+_count = cache(torch.cuda.device_count)
+
+
+def _stream(device: int, handle: int) -> Any:
+    # torch's allocator and graphs know a stream by its id, so prefer the object that it has.
+    current = _cuda.current_stream(device)
+    if current.cuda_stream == handle:
+        return current
+    return _cuda.ExternalStream(handle, device) if handle else _cuda.default_stream(device)
+
+
+class _Event:
+    def __init__(self, device: int, stream: int) -> None:
+        self._device = device
+        self._event = _cuda.Event()
+        self._event.record(_stream(device, stream))
+
+    def done(self) -> bool:
+        return bool(self._event.query())
+
+    def hold(self, stream: int) -> None:
+        self._event.wait(_stream(self._device, stream))
+
+
+class TorchRuntime(Runtime):
+    xp = torch
+
+    def count(self) -> int:
+        return _count()
+
+    def started(self) -> bool:
+        return bool(_cuda.is_initialized())
+
+    def bind(self, device: int) -> None:
+        _cuda.set_device(device)
+
+    def gpu_id(self, device: int) -> str:
+        return str(_cuda.get_device_properties(device).uuid)
+
+    def current_stream(self, device: int) -> int:
+        return int(_cuda.current_stream(device).cuda_stream)
+
+    def new_stream(self, device: int) -> tuple[int, object]:
+        # torch hands out streams from shared pools; users seldom draw on the high-priority one.
+        stream = _cuda.Stream(device, priority=-1)
+        return stream.cuda_stream, stream
+
+    @contextmanager
+    def using(self, device: int, stream: int) -> Iterator[None]:
+        with _cuda.device(device), _cuda.stream(_stream(device, stream)):
+            yield
+
+    def capturing(self, device: int, stream: int) -> bool:
+        with self.using(device, stream):
+            return bool(_cuda.is_current_stream_capturing())
+
+    def record(self, device: int, stream: int) -> _Event:
+        return _Event(device, stream)
+
+    def empty(self, nbytes: int) -> torch.Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8, device="cuda")
+
+    def is_flat(self, array: torch.Tensor) -> bool:
+        return array.is_contiguous() and not (array.is_conj() or array.is_neg())
+
+    def flat(self, array: torch.Tensor) -> torch.Tensor:
+        dense = array.resolve_conj().resolve_neg().contiguous()
+        # A byte view needs a unit stride, which one-element tensors may lack.
+        return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+    def typed(self, flat: torch.Tensor, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
+        if not flat.numel():
+            return flat.new_empty(shape, dtype=DTYPES[dtype])
+        return flat.view(DTYPES[dtype]).view(shape)
+
+    def span(self, flat: torch.Tensor) -> Span:
+        return Span(flat.data_ptr(), flat.numel(), flat)
+
+    def alias(self, span: Span) -> torch.Tensor:
+        return torch.as_tensor(span, device="cuda") if span.nbytes else self.empty(0)
+
+    def copy(self, array: torch.Tensor) -> torch.Tensor:
+        return array.clone()
+
+    def assign(self, target: torch.Tensor, values: torch.Tensor) -> None:
+        with torch.inference_mode(target.is_inference()):
+            target.copy_(values)
+
+    def astype(self, array: torch.Tensor, dtype: str) -> torch.Tensor:
+        return array.to(DTYPES[dtype])
+
+    def pinned(self, nbytes: int) -> Array:
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
+
+    def download(self, flat: torch.Tensor, pinned: Array) -> None:
+        torch.from_numpy(pinned).copy_(flat, non_blocking=True)
+
+    def upload(self, pinned: Array, flat: torch.Tensor) -> None:
+        flat.copy_(torch.from_numpy(pinned), non_blocking=True)
+
+
+RUNTIME = TorchRuntime()

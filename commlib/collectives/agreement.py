@@ -1,0 +1,110 @@
+"""The round that opens every collective: do all ranks mean the same thing?
+
+It is a dissemination barrier, so each rank sends ceil(log2 P) messages whichever collective it is
+in. Ranks can attach notes, which reach everyone; small collectives need nothing more.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from hashlib import blake2b
+from itertools import zip_longest
+from typing import Any
+
+import msgspec
+
+from commlib.collectives.task import Refusal, Steps, Task
+from commlib.errors import MismatchError, ProtocolError
+from commlib.messaging.site import Site
+from commlib.wire.scalars import DECODE_ERRORS, encode
+
+Notes = dict[int, bytes]  # by rank
+
+_decode_round = msgspec.msgpack.Decoder(tuple[bytes, Notes]).decode
+_DISCORD = b""
+
+
+class Signature:
+    """What must be equal on every rank: a line for the call, and perhaps one for each leaf."""
+
+    def __init__(self, *lines: str) -> None:
+        self.text = "\n".join(lines).encode(errors="backslashreplace")
+        self.digest = blake2b(self.text, digest_size=16).digest()
+
+
+def decoded(decode: Callable[[bytes], Any], data: bytes) -> Any:
+    try:
+        return decode(data)
+    except DECODE_ERRORS as error:
+        raise ProtocolError(f"a collective's message cannot be read: {error}") from None
+
+
+def _spread(task: Task, digest: bytes, note: bytes | None) -> Steps[tuple[bytes, Notes]]:
+    rank, size = task.rank, task.size
+    notes = {} if note is None else {rank: note}
+    distance = 1
+    while distance < size:
+        # In the last round the peer lacks only some of what this rank has.
+        fresh = {r: n for r, n in notes.items() if (rank - r) % size < size - distance}
+        send = task.send(encode((digest, fresh)), rank + distance)
+        task.certain = distance == 1
+        _, reply = yield [send, task.receive(rank - distance)]
+        task.certain = False
+        theirs, their_notes = decoded(_decode_round, reply)
+        notes |= their_notes
+        digest = digest if digest == theirs else _DISCORD
+        distance *= 2
+    return digest, notes
+
+
+def agree(task: Task, signature: Signature, note: bytes | None = None) -> Steps[Notes]:
+    """Everyone's notes. If signatures differ, every rank raises and shows who passed what."""
+    digest, notes = yield from _spread(task, signature.digest, note)
+    if digest != _DISCORD:
+        return notes
+    _, texts = yield from _spread(task, _DISCORD, signature.text)
+    raise Refusal(MismatchError(f"{task}: ranks disagree in {task.call}.{_who_passed_what(texts)}"))
+
+
+def refuse(task: Task, error: Exception) -> Steps[None]:
+    """Takes part in the round, so that nobody waits for this rank, and then raises its error."""
+    try:
+        yield from agree(task, Signature(f"refused its argument to {task.call}: {error}"))
+    except Refusal:
+        pass
+    raise Refusal(error)
+
+
+class Refused:
+    """The collective of a rank whose argument was refused."""
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def exchange(self, task: Task) -> Steps[None]:
+        return refuse(task, self._error)
+
+    def finish(self, site: Site | None) -> None:
+        raise self._error
+
+
+def _who_passed_what(texts: Notes) -> str:
+    groups: dict[bytes, list[int]] = {}
+    for rank in sorted(texts):
+        groups.setdefault(texts[rank], []).append(rank)
+    lines = [text.decode(errors="replace").split("\n") for text in groups]
+    first = next(
+        (row for row in zip_longest(*lines, fillvalue="nothing more") if len(set(row)) > 1), ()
+    )
+    report = ""
+    for ranks, own, differing in list(zip(groups.values(), lines, first))[:16]:
+        report += f"\n  {_ranks(ranks)}: {own[0]}" + (
+            "" if differing == own[0] else f" with {differing}"
+        )
+    return report
+
+
+def _ranks(ranks: Iterable[int]) -> str:
+    listed = [str(rank) for rank in ranks]
+    shown = ", ".join(listed[:8]) + (f" and {len(listed) - 8} more" if len(listed) > 8 else "")
+    return f"rank{'s' * (len(listed) > 1)} {shown}"

@@ -1,0 +1,79 @@
+"""Binding each rank to its GPU, and opening and warming the GPU links."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from typing import Any, cast
+
+from commlib.arrays import imported_runtimes, runtime_named
+from commlib.communicator import Communicator
+from commlib.errors import BackendUnavailable, CommError, ConfigError
+from commlib.messaging.gpu import Gpu
+from commlib.messaging.site import Site
+from commlib.protocol import DeviceCollectives, DeviceLink, DeviceTransport, Job
+from commlib.session import Session
+
+_WARM_ALL_PAIRS = 8  # in a larger world only neighbours, as each connection takes GPU memory
+_WARM_BYTES = 1 << 20  # enough to bring up the connections that large transfers use
+
+
+def connect(
+    comm: Communicator, session: Session, transport: Any, hosts: Sequence[str], job: Job
+) -> None:
+    gpu, runtime = session.engine.gpu, runtime_named(transport.runtime)
+    device = gpu.device()
+    if device is None or device >= runtime.count():
+        raise ConfigError(
+            f"rank {comm.rank}: device is {device}, but it sees {runtime.count()} GPUs"
+        )
+    for each in imported_runtimes():
+        if each.count():
+            each.bind(device)
+    cards = list(zip(hosts, comm.all_gather(runtime.gpu_id(device))))
+    shared = len(set(cards)) < len(cards)
+    if shared and comm.rank == 0:
+        logging.getLogger("commlib").warning(
+            "commlib: some ranks share a GPU, so GPU transfers take a slow path"
+        )
+    try:
+        _open_links(comm, session, transport, transport.bind(device, shared), job)
+    except CommError:
+        raise
+    except Exception as error:
+        raise BackendUnavailable(
+            f"rank {comm.rank}: the GPU link did not start: {error}"
+        ) from error
+
+
+def _open_links(
+    comm: Communicator, session: Session, transport: DeviceTransport, stream: int | None, job: Job
+) -> None:
+    gpu, endpoint = session.engine.gpu, session.whole.endpoint
+    count = 1 + transport.has_collectives
+    tokens = comm.broadcast(None if comm.rank else [transport.new_token() for _ in range(count)])
+    with job.watchdog("starting the GPU link"):
+        links = [transport.open_link(endpoint.members, token) for token in tokens]
+        gpu.attach(transport, links[0], stream)
+        gpu.links += links[1:]
+        if transport.has_collectives:
+            endpoint.gpu_link = cast(DeviceCollectives, links[1])
+        for link in links:
+            _warm(gpu, link, comm.rank, comm.world_size, link is endpoint.gpu_link)
+
+
+def _warm(gpu: Gpu, link: DeviceLink, rank: int, size: int, collectives: bool) -> None:
+    """A cold call blocks the host until the peer calls too, so make them all here."""
+    site = Site(gpu, gpu.stream, True)
+    out, back = gpu.allocate(_WARM_BYTES, site), gpu.allocate(_WARM_BYTES, site)
+    distances = range(1, size) if size <= _WARM_ALL_PAIRS else (1, size - 1)
+    with gpu.calling(link, "warm-up", range(size), site, (out, back)) as stream:
+        for nbytes in (16, _WARM_BYTES):
+            sent, received = out.part(0, nbytes), back.part(0, nbytes)
+            for step in distances:
+                link.exchange(
+                    [((rank + step) % size, sent)], [((rank - step) % size, received)], stream
+                )
+            if collectives:
+                cast(DeviceCollectives, link).reduce(sent, received, "float32", "sum", None, stream)
+    gpu.catch_up(site.record())

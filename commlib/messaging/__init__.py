@@ -1,0 +1,1 @@
+"""Messages over any backend: matching, flow control, requests, deadlines and channels."""

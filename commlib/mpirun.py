@@ -1,0 +1,33 @@
+"""Starting local ranks through the machine's mpirun."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sysconfig
+
+from commlib.errors import BackendUnavailable
+
+# Open MPI otherwise refuses root and more ranks than cores, and pins each rank to one core.
+_OPEN_MPI = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "PRTE_MCA_hwloc_default_binding_policy": "none",
+}
+
+
+def command(ranks: int) -> list[str]:
+    """This environment's own mpirun comes first, since mpi4py prefers its MPI library too."""
+    folders = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+    mpirun = shutil.which("mpirun", path=folders)
+    if mpirun is None:
+        raise BackendUnavailable("mpirun is not installed; install an MPI, or `pip install mpich`")
+    return [mpirun, "-n", str(ranks)]
+
+
+def environment() -> dict[str, str]:
+    """One compute thread for each rank, as under torchrun, unless the user says otherwise."""
+    return {"OMP_NUM_THREADS": "1", **_OPEN_MPI, **os.environ}

@@ -1,0 +1,141 @@
+"""`init` and `wrap`."""
+
+from __future__ import annotations
+
+import os
+import socket
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import count
+from typing import Any
+
+from commlib import crash, gpu_startup, launch, registry, watchdog
+from commlib.communicator import Communicator
+from commlib.config import Config, ConfigSource, resolve
+from commlib.errors import ConfigError
+from commlib.launch import Launch
+from commlib.messaging.engine import Engine
+from commlib.messaging.landing import HOST, OWN_GPU, parse_device
+from commlib.messaging.trace import Trace
+from commlib.protocol import Job, P2PBackend
+from commlib.session import Session
+
+_starts = count()
+
+
+def init(
+    backend: str | None = None, *, config: ConfigSource | None = None, **options: Any
+) -> Communicator:
+    """Joins the job's ranks. Every rank calls it.
+
+    `config` is a `Config`, a mapping, or the path of a TOML, JSON or YAML file. Arguments beat
+    COMMLIB_* variables, which beat `config`. From here on, an uncaught exception ends the job.
+    """
+    here = launch.detect()
+    if here.world_size > 1 and here.shared is None:
+        crash.install()
+    settings = resolve(config, {"backend": backend, **options})
+    default = registry.default_for(here.launcher)
+    host = default if settings.host_backend == "auto" else settings.host_backend
+    name = default if settings.backend == "auto" else settings.backend
+    return _start(name, host, settings, here, here.shared)
+
+
+def wrap(group: object, **options: Any) -> Communicator:
+    """Embeds commlib in an mpi4py communicator or a torch process group. All its members call it.
+
+    commlib uses a private copy, and closing it leaves `group` working.
+    """
+    owner = registry.owner_of(group)
+    settings = resolve(options.pop("config", None), options)
+    # The group decides the transport, so a backend that the environment chose does not apply.
+    name = (
+        owner if options.get("backend") is None or settings.backend == "auto" else settings.backend
+    )
+    return _start(name, owner, settings, launch.detect(), group)
+
+
+def _start(name: str, host: str, settings: Config, here: Launch, group: object) -> Communicator:
+    registry.check_name(name, "backend")
+    registry.check_name(host, "host_backend")
+    device = None if settings.device is None else parse_device(settings.device)
+    folder = ""
+    if group is None and here.one_host and here.world_size > 1:
+        job_name = os.environ.get("PMIX_NAMESPACE") or os.getppid()
+        folder = os.path.join(tempfile.gettempdir(), f"commlib-{job_name}-{next(_starts)}")
+
+    def start_host() -> P2PBackend:
+        if host == name:
+            raise ConfigError(f"host_backend cannot be {name!r}, which needs a host backend itself")
+        return registry.start(host, job)
+
+    def all_gather(address: bytes) -> list[bytes]:
+        with _open(host, start_host(), Config(timeout=settings.timeout), None) as comm:
+            return list(comm.all_gather(address))
+
+    job = Job(
+        rank=here.rank,
+        world_size=here.world_size,
+        launcher=here.launcher,
+        one_host=here.one_host,
+        address=here.address,
+        timeout=settings.timeout,
+        use_gpu=device != HOST,
+        group=group,
+        start_host=start_host,
+        all_gather=all_gather,
+        watchdog=lambda what: watchdog.watching(
+            what, here.rank, here.world_size, settings.timeout, folder
+        ),
+        absent=partial(watchdog.absent, folder, here.world_size),
+    )
+    with watchdog.roll_call(folder, here.rank):
+        comm = _open(name, registry.start(name, job), settings, device)
+    with _aborting(comm):
+        _introduce(comm, settings, here, job)
+    return comm
+
+
+def _open(name: str, backend: P2PBackend, settings: Config, device: int | None) -> Communicator:
+    engine = Engine(
+        backend,
+        timeout=settings.timeout,
+        limit=Config().max_message_bytes,
+        budget=settings.max_buffered_bytes,
+        device=None if device in (HOST, OWN_GPU) else device,
+        use_gpu=device != HOST,
+    )
+    session = Session(name, engine)
+    return Communicator(session, session.whole)
+
+
+@contextmanager
+def _aborting(comm: Communicator) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        comm.__exit__(type(error), error, error.__traceback__)
+        raise
+
+
+def _introduce(comm: Communicator, settings: Config, here: Launch, job: Job) -> None:
+    """The first exchange, which also shows that the ranks speak one wire version."""
+    session = comm._session
+    engine, endpoint = session.engine, session.whole.endpoint
+    transport = getattr(engine.backend, "gpu", None)
+    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+    facts = (socket.gethostname(), settings.max_message_bytes, transport is not None, stamp)
+    hosts, limits, have_gpus, stamps = zip(*comm.all_gather(facts))
+    on_this_host = hosts[: comm.rank].count(hosts[comm.rank])
+    engine.gpu.local_rank = on_this_host if here.local_rank is None else here.local_rank
+    if all(have_gpus):
+        gpu_startup.connect(comm, session, transport, hosts, job)
+    if (warm_up := getattr(engine.backend, "warm_up", None)) is not None:
+        warm_up()
+    engine.limit = min(limits)  # so that it is always the sender who refuses
+    if settings.trace is not None:
+        session.start_trace(Trace(settings.trace, comm.rank, stamps[0]))
+    endpoint.reset_counts()

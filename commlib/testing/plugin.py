@@ -1,0 +1,237 @@
+"""The pytest plug-in: `@pytest.mark.ranks(2)` and the `comm` fixture. See docs/testing.md."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import time
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import msgspec
+import pytest
+
+import commlib
+from commlib import launch, registry
+from commlib.testing import outcomes, pool
+from commlib.testing.outcomes import Outcome
+from commlib.testing.threads import run_ranks
+
+_DEADLINE = 120.0
+_POOLS = pytest.StashKey[dict[int, pool.Pool]]()
+_CONTROL = pytest.StashKey[commlib.Communicator]()
+_COMM = pytest.StashKey[commlib.Communicator]()
+# Options that only the pytest which the user started should act on.
+_QUIETED = {"xmlpath": None, "usepdb": False, "basetemp": None, "lf": False, "dist": "no"}
+
+
+@dataclass(frozen=True)
+class _World:
+    backend: str
+    size: int
+    deadline: float
+    options: dict[str, Any]
+    required: bool  # the user named this backend, so its absence is a failure
+
+    def __str__(self) -> str:
+        return f"{self.backend}-{self.size}"
+
+    @property
+    def threads(self) -> bool:
+        try:
+            return getattr(registry.installed()[self.backend].load(), "ranks_are_threads", False)
+        except (ImportError, KeyError):  # init will say what is wrong
+            return False
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("commlib")
+    group.addoption(
+        "--commlib-backend",
+        action="append",
+        metavar="NAME",
+        help="run multi-rank tests on this backend only; may be repeated",
+    )
+    group.addoption("--commlib-serve", help="internal: act as one rank of a pool")
+    parser.addini("commlib_backends", "the default for --commlib-backend", type="args")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "ranks(*sizes, backends=None, deadline=120, **options): run on this many ranks, on each "
+        "backend; options go to commlib.init",
+    )
+    config.stash[_POOLS] = {}
+    if config.getoption("commlib_serve"):
+        vars(config.option).update(_QUIETED, continue_on_collection_errors=True)
+    for name in _named_backends(config):
+        try:
+            registry.check_name(name, "backend")
+        except commlib.ConfigError as error:
+            raise pytest.UsageError(str(error)) from None
+
+
+def _named_backends(config: pytest.Config) -> list[str]:
+    names = config.getoption("commlib_backend") or config.getini("commlib_backends")
+    return [name.lower() for name in names]
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    marker = metafunc.definition.get_closest_marker("ranks")
+    if marker is None:
+        return
+    options = dict(marker.kwargs)
+    only, deadline = options.pop("backends", None), options.pop("deadline", _DEADLINE)
+    if not marker.args or not all(type(size) is int and size > 0 for size in marker.args):
+        pytest.fail(f"{metafunc.definition.nodeid}: ranks takes positive numbers", pytrace=False)
+    options.setdefault("timeout", deadline / 2)  # commlib's own timeout says more than an alarm
+    named = _named_backends(metafunc.config)
+    worlds = [
+        _World(backend, size, deadline, options, bool(named))
+        for backend in named or sorted(registry.installed())
+        if only is None or backend in ([only] if isinstance(only, str) else only)
+        for size in marker.args
+    ]
+    if "_commlib_world" not in metafunc.fixturenames:
+        metafunc.fixturenames.append("_commlib_world")
+    metafunc.parametrize("_commlib_world", worlds, ids=str, indirect=True)
+
+
+def _world_of(item: pytest.Item) -> _World | None:
+    world = getattr(getattr(item, "callspec", None), "params", {}).get("_commlib_world")
+    return world if isinstance(world, _World) else None
+
+
+@pytest.fixture
+def _commlib_world(request: pytest.FixtureRequest) -> Any:
+    if not hasattr(request, "param"):
+        pytest.fail("the comm fixture needs @pytest.mark.ranks(n) on the test", pytrace=False)
+    return request.param
+
+
+class _OnePerThread:
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        pytest.skip("where ranks are threads, only the test itself can use comm, not a fixture")
+
+
+@pytest.fixture
+def comm(request: pytest.FixtureRequest, _commlib_world: _World) -> Iterator[Any]:
+    """A fresh communicator for this rank."""
+    world = _commlib_world
+    if world.threads:
+        yield _OnePerThread()
+        return
+    try:
+        opened = commlib.init(world.backend, **world.options)
+    except commlib.BackendUnavailable as error:
+        if world.required:
+            raise
+        pytest.skip(str(error))
+    request.node.stash[_COMM] = opened
+    yield opened
+    opened.close()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    try:
+        return (yield)
+    except BaseException as error:
+        if _COMM in item.stash and not isinstance(error, pytest.skip.Exception):
+            item.stash[_COMM].__exit__(type(error), error, error.__traceback__)  # frees the others
+        raise
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
+    world = _world_of(pyfuncitem)
+    if world is None or not world.threads:
+        return None
+    names = inspect.signature(pyfuncitem.obj).parameters
+    arguments = {name: value for name, value in pyfuncitem.funcargs.items() if name in names}
+
+    def call(opened: commlib.Communicator) -> None:
+        pyfuncitem.obj(**arguments | ({"comm": opened} if "comm" in arguments else {}))
+
+    run_ranks(call, world.size, deadline=world.deadline, backend=world.backend, **world.options)
+    return True
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
+    world = _world_of(item)
+    if world is None or world.threads:
+        return None
+    item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+    start = time.monotonic()
+    launched = launch.detect().world_size
+    if launched == world.size and launched > 1:
+        results = _run_as_rank(item, nextitem, world)
+    else:
+        item.session._setupstate.teardown_exact(nextitem)  # as running the test here would have
+        if launched > 1:
+            results = {0: Outcome("skipped", f"needs {world.size} ranks, not {launched}")}
+        else:
+            results = _run_in_pool(item, world)
+    outcomes.log(item, results, time.monotonic() - start)
+    item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+    return True
+
+
+def _run_as_rank(
+    item: pytest.Item, next_item: pytest.Item | None, world: _World
+) -> dict[int, Outcome]:
+    """Under `mpirun pytest`, every rank reports the outcome that they have together."""
+    stash = item.config.stash
+    if _CONTROL not in stash:
+        stash[_CONTROL] = commlib.init("auto", device="cpu")
+    stash[_CONTROL].barrier(timeout=math.inf)  # other tests take each rank its own time
+    own = msgspec.json.encode(outcomes.run_here(item, next_item, world.deadline))
+    everyone = stash[_CONTROL].all_gather(own, timeout=2 * world.deadline)
+    return {rank: msgspec.json.decode(text, type=Outcome) for rank, text in enumerate(everyone)}
+
+
+def _run_in_pool(item: pytest.Item, world: _World) -> dict[int, Outcome]:
+    pools = item.config.stash[_POOLS]
+    if world.size not in pools:
+        try:
+            pools[world.size] = pool.Pool(item.config, world.size)
+        except commlib.BackendUnavailable as error:
+            return {0: Outcome("failed" if world.required else "skipped", str(error), str(error))}
+    results = pools[world.size].run(item.nodeid, world.deadline)
+    if not pools[world.size].usable:
+        pools.pop(world.size).close()
+    return results
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtestloop(session: pytest.Session) -> bool | None:
+    folder = session.config.getoption("commlib_serve")
+    if not folder:
+        return None
+    items = {item.nodeid: item for item in session.items}
+
+    def run(nodeid: str) -> Outcome:
+        item = items.get(nodeid)
+        world = None if item is None else _world_of(item)
+        if item is None or world is None:
+            text = "this rank did not collect the test; do its parameters differ between runs?"
+            return Outcome("failed", text, text)
+        # Fixtures of wider scope stay until a test comes that is outside it.
+        session._setupstate.teardown_exact(item)
+        return outcomes.run_here(item, item.parent, world.deadline)  # type: ignore[arg-type]
+
+    pool.serve(folder, run)
+    return True
+
+
+def pytest_sessionfinish(session: pytest.Session) -> None:
+    for each in session.config.stash[_POOLS].values():
+        each.close()
+    if _CONTROL in session.config.stash:
+        session.config.stash[_CONTROL].close()

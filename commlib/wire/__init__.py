@@ -1,0 +1,1 @@
+"""Trees to bytes and back. Pure functions: nothing here does I/O, imports or runs code."""

@@ -1,0 +1,69 @@
+"""The leaves that are not arrays, and dict keys, as MessagePack."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec.msgpack import Ext
+
+from commlib.arrays.dtypes import dtype_named, name_of
+from commlib.errors import ProtocolError
+from commlib.protocol import Bytes
+
+PLAIN = frozenset({type(None), bool, int, float, str, bytes})
+_BIG_INT, _RAW_TEXT, _NUMPY = 1, 2, 3
+
+# What decoding bytes that are not ours can raise.
+DECODE_ERRORS = (msgspec.MsgspecError, ValueError, TypeError, OverflowError, RecursionError)
+
+encode = msgspec.msgpack.Encoder().encode
+
+
+def portable(value: Any) -> Any:
+    """A scalar in a form that MessagePack keeps exactly."""
+    kind = type(value)
+    if kind is int:
+        if not -(1 << 63) <= value < 1 << 64:
+            return Ext(_BIG_INT, value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True))
+    elif kind is str:
+        if not value.isascii():  # file names may hold lone surrogates, which UTF-8 refuses
+            return Ext(_RAW_TEXT, value.encode("utf-8", "surrogatepass"))
+    elif kind not in PLAIN:
+        array = np.asarray(value)
+        return Ext(_NUMPY, name_of(array.dtype).encode() + b":" + array.tobytes())
+    return value
+
+
+def restore(code: int, data: memoryview) -> Any:
+    if code == _BIG_INT:
+        return int.from_bytes(data, "little", signed=True)
+    if code == _RAW_TEXT:
+        return str(data, "utf-8", "surrogatepass")
+    if code == _NUMPY:
+        name, _, raw = bytes(data).partition(b":")
+        dtype = dtype_named(name.decode())
+        if dtype.kind == "U":
+            raw.decode("utf-32-le", "surrogatepass")  # NumPy trusts code points
+        return np.frombuffer(raw, dtype).reshape(())[()]
+    raise ValueError(f"unknown extension {code}")
+
+
+def is_scalar(value: object) -> bool:
+    return type(value) in PLAIN or isinstance(value, np.generic)
+
+
+_decode = msgspec.msgpack.Decoder(list, ext_hook=restore).decode
+
+
+def decode_scalars(data: Bytes, count: int) -> list[Any]:
+    if not count:
+        return []
+    try:
+        values: list[Any] = _decode(data)
+    except DECODE_ERRORS as error:
+        raise ProtocolError(f"a message's scalars cannot be read: {error}") from None
+    if len(values) != count or not all(map(is_scalar, values)):
+        raise ProtocolError(f"a message's header promises {count} scalars, which it does not hold")
+    return values

@@ -1,0 +1,68 @@
+"""Starting whole jobs from tests, each with a deadline."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from commlib import mpirun
+
+ROOT = Path(__file__).parent.parent
+
+
+@dataclass
+class Result:
+    code: int
+    output: str  # stdout and stderr together
+
+
+def start(command, env=None, cwd=None):
+    return subprocess.Popen(
+        [str(part) for part in command],
+        env=mpirun.environment() | {"PYTHONUNBUFFERED": "1"} | (env or {}),
+        cwd=cwd,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        start_new_session=True,
+    )
+
+
+def finish(process, deadline=120):
+    try:
+        output, _ = process.communicate(timeout=deadline)
+    except subprocess.TimeoutExpired:
+        for how in (signal.SIGTERM, signal.SIGKILL):
+            with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                os.killpg(process.pid, how)
+                process.wait(5)
+        output, _ = process.communicate(timeout=10)
+        pytest.fail(f"{process.args} still ran after {deadline} s:\n{output}")
+    return Result(process.returncode, output)
+
+
+def run(command, env=None, cwd=None, deadline=120):
+    return finish(start(command, env, cwd), deadline)
+
+
+def under_mpirun(ranks, *arguments, python=sys.executable):
+    return [*mpirun.command(ranks), python, *arguments]
+
+
+def under_torchrun(ranks, *arguments, python=sys.executable):
+    launcher = [python, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    return [*launcher, f"--nproc-per-node={ranks}", *arguments]
+
+
+def script(folder, source, name="job.py"):
+    path = folder / name
+    path.write_text(textwrap.dedent(source))
+    return path
