@@ -1,0 +1,1 @@
+"""`commlib bench`: commlib and its peers, interleaved in one run."""

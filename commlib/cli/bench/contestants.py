@@ -1,0 +1,218 @@
+"""Who competes in each kind of case. Messages go between ranks 0 and 1, and collectives use all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from copy import deepcopy
+from functools import cached_property
+from importlib.util import find_spec
+from itertools import cycle, islice, repeat
+from math import log2
+from typing import Any
+
+import numpy as np
+
+from commlib import Communicator
+from commlib.cli.bench import messages
+from commlib.cli.bench.peers import RAW, Peers, Way
+from commlib.cli.bench.record import Role
+from commlib.cli.bench.rounds import Contestant
+
+COMMLIB = "commlib"
+OUT = "commlib, out="
+NEW_SHAPES = "commlib, new shapes"
+CHANNEL = "commlib, channel"
+CHANNEL_OUT = "commlib, channel, out="
+UNCHECKED = "commlib, check=False"
+COMMLIB_EACH = "commlib, a call for each"
+RAW_EACH = "raw, a call for each"
+
+_BURST = 200
+
+
+def _exchange(rank: int, way: Way, outgoing: Any, burst: int) -> Callable[[int], Any]:
+    """Rank 0 sends `burst` messages, and rank 1 answers with one."""
+    send, recv = way
+
+    def ping(calls: int) -> Any:
+        for message in islice(outgoing, calls):
+            send(message)
+            got = recv()
+        return got
+
+    def pong(calls: int) -> Any:
+        for message in islice(outgoing, calls):
+            got = recv()
+            send(message)
+        return got
+
+    def pour(calls: int) -> Any:
+        for _ in range(calls):
+            for message in islice(outgoing, burst):
+                send(message)
+            got = recv()
+        return got
+
+    def drain(calls: int) -> Any:
+        for message in islice(outgoing, calls):
+            for _ in range(burst):
+                got = recv()
+            send(message)
+        return got
+
+    if rank > 1:
+        return lambda calls: None
+    return ((ping, pong) if burst == 1 else (pour, drain))[rank]
+
+
+def _repeated(call: Callable[[], Any]) -> Callable[[int], Any]:
+    def run(calls: int) -> Any:
+        for _ in range(calls):
+            got = call()
+        return got
+
+    return run
+
+
+class Field:
+    """Builds the contestants for one communicator. Every rank makes the same calls."""
+
+    def __init__(self, comm: Communicator, stack: ExitStack) -> None:
+        self._comm, self._stack, self._peer = comm, stack, comm.rank ^ 1
+        self.framework = "torch" if comm.backend == "torch" else "numpy"
+
+    @cached_property
+    def _gloo(self) -> Peers:
+        from commlib.cli.bench.gloo_peers import connected
+
+        return self._stack.enter_context(connected(self._comm))
+
+    @cached_property
+    def peers(self) -> Peers:
+        if self._comm.backend == "mpi":
+            from commlib.cli.bench.mpi_peers import MpiPeers
+
+            return MpiPeers()
+        return self._gloo if self._comm.backend == "torch" else Peers()
+
+    def _plain(self) -> Way:
+        send, recv, peer = self._comm.send, self._comm.recv, self._peer
+        return Way(lambda x: send(x, peer), lambda: recv(peer))
+
+    def _channel(self, like: Any) -> tuple[Any, Any]:
+        comm = self._comm
+        if comm.rank == 0:
+            return comm.send_channel(1, like=like), comm.recv_channel(1)
+        if comm.rank == 1:
+            receiver = comm.recv_channel(0)
+            return comm.send_channel(0, like=like), receiver
+        return None, None
+
+    def exchanges(
+        self, message: Any, *, burst: bool = False, in_place_only: bool = False
+    ) -> list[Contestant]:
+        """Round trips of one message, or with `burst`, many of it one way."""
+        rank, peer, recv = self._comm.rank, self._peer, self._comm.recv
+        out, count = deepcopy(message), _BURST if burst else 1
+        ours = {OUT: Way(self._plain().send, lambda: recv(peer, out=out))}
+        shape_free = {}
+        if not in_place_only:
+            tx, rx = self._channel(message)
+            ours = {COMMLIB: self._plain(), **ours}
+            if sum(leaf.nbytes for leaf in messages.leaves(message)) < 1 << 20:
+                ours[CHANNEL] = Way(lambda x: tx.send(x), lambda: rx.recv())
+            ours[CHANNEL_OUT] = Way(lambda x: tx.send(x), lambda: rx.recv(out=out))
+            shape_free = self.peers.shape_free(message)
+        ways: dict[Role, dict[str, Way]] = {
+            "commlib": ours,
+            "raw": self.peers.raw(message, out),
+            "shape-free": shape_free,
+        }
+        return [
+            Contestant(
+                name,
+                role,
+                _exchange(rank, way, repeat(message), count),
+                lambda got, calls: rank > 1 or messages.equal(got, message),
+                lambda: messages.clear(out),
+                operations=count,
+            )
+            for role, named in ways.items()
+            for name, way in named.items()
+        ]
+
+    def new_shapes(self, pool: list[Any]) -> Contestant:
+        """The ranks send different halves of the pool, so no reply repeats a shape either."""
+        rank = self._comm.rank
+        own, others = pool[rank % 2 :: 2], pool[1 - rank % 2 :: 2]
+        exchange, sent = _exchange(rank, self._plain(), cycle(own), 1), 0
+
+        def run(calls: int) -> Any:
+            nonlocal sent
+            sent += calls
+            return exchange(calls)
+
+        def is_right(got: Any, calls: int) -> bool:
+            return rank > 1 or messages.equal(got, others[(sent - 1) % len(others)])
+
+        return Contestant(NEW_SHAPES, "commlib", run, is_right)
+
+    def all_reduces(self, start: Any) -> list[Contestant]:
+        """Sums in place. Rank r begins with `start` times r + 1."""
+        comm, raw, size = self._comm, self.peers.all_reduce(), self._comm.world_size
+        x = deepcopy(start)
+        arrays = messages.leaves(x)
+        pairs = [(np.asarray(a), np.asarray(b)) for a, b in zip(arrays, messages.leaves(start))]
+
+        def reset() -> None:
+            for now, first in pairs:
+                np.multiply(first, comm.rank + 1, out=now)
+
+        def is_right(_: Any, calls: int) -> bool:
+            factor = size ** (calls - 1) * size * (size + 1) / 2
+            return all(np.abs(now / first / factor - 1).max() < 1e-4 for now, first in pairs)
+
+        calls: dict[tuple[str, Role], Callable[[], Any]] = {
+            (OUT, "commlib"): lambda: comm.all_reduce(x, out=x),
+            (UNCHECKED, "commlib"): lambda: comm.all_reduce(x, out=x, check=False),
+        }
+        if isinstance(x, dict):
+            calls[COMMLIB_EACH, "commlib"] = lambda: [comm.all_reduce(a, out=a) for a in arrays]
+            if raw is not None:
+                calls[RAW_EACH, "raw"] = lambda: [raw(a) for a in arrays]
+        elif raw is not None:
+            calls[RAW, "raw"] = lambda: raw(x)
+        finite = int(100 / log2(size))  # each call multiplies the values by the number of ranks
+        return [
+            Contestant(name, role, _repeated(call), is_right, reset, most_calls=finite)
+            for (name, role), call in calls.items()
+        ]
+
+    def all_gathers(self, length: int) -> list[Contestant]:
+        comm = self._comm
+        parts = [
+            messages.array((length + 7 * r,), self.framework, r) for r in range(comm.world_size)
+        ]
+        theirs = self.peers.all_gathers()
+        if comm.backend == "mpi" and find_spec("torch"):
+            theirs |= self._gloo.all_gathers()
+
+        def entry(name: str, role: Role, gather: Callable[[Any], Any]) -> Contestant:
+            run = _repeated(lambda: gather(parts[comm.rank]))
+            return Contestant(name, role, run, lambda got, _: messages.equal(got, parts))
+
+        ours = entry(COMMLIB, "commlib", comm.all_gather)
+        return [ours, *(entry(name, "shape-free", gather) for name, gather in theirs.items())]
+
+    def broadcasts(self, message: Any) -> list[Contestant]:
+        comm, raw, x = self._comm, self.peers.broadcast(), deepcopy(message)
+
+        def entry(name: str, role: Role, call: Callable[[], Any]) -> Contestant:
+            reset = (lambda: messages.clear(x)) if comm.rank else lambda: None
+            return Contestant(
+                name, role, _repeated(call), lambda *_: messages.equal(x, message), reset
+            )
+
+        ours = entry(OUT, "commlib", lambda: comm.broadcast(x, out=x))
+        return [ours] if raw is None else [ours, entry(RAW, "raw", lambda: raw(x))]
