@@ -1,8 +1,35 @@
 import os
+import sys
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
 pytest_plugins = ["pytester"]
+
+STANDIN = str(Path(__file__).parent / "tests" / "standin")
+
+
+def _use_the_standin_without_a_gpu():
+    """Child jobs inherit the choice through PYTHONPATH."""
+    has_gpu = any(Path("/dev", name).exists() for name in ("nvidiactl", "dxg", "kfd"))
+    if has_gpu and find_spec("cupy"):
+        return
+    if has_gpu:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # torch's real streams cannot mix with made-up ones
+    sys.path.insert(0, STANDIN)
+    paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+    os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([STANDIN, *paths]))
+
+
+_use_the_standin_without_a_gpu()
+
+
+@pytest.fixture(autouse=True)
+def _gpu_rules_were_kept():
+    yield
+    if standin := sys.modules.get("cupy.standin"):
+        standin.check()
 
 
 def pytest_collection_modifyitems(items):
