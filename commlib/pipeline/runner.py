@@ -1,0 +1,147 @@
+"""Training and running a torch model whose stages are on different ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from numbers import Real
+from typing import Any, SupportsFloat
+
+import torch
+from torch import Tensor, nn
+
+from commlib import Communicator, MismatchError, UsageError
+from commlib.pipeline import plan, schedules, tags
+from commlib.pipeline.grid import Grid
+from commlib.pipeline.parameters import Parameters
+from commlib.pipeline.run import Run
+
+
+def _own_loss(output: Any, *targets: Any) -> Any:
+    if targets:
+        raise UsageError("there are targets but nothing to compare them with; pass Runner(loss=)")
+    return output
+
+
+class Runner:
+    """Runs micro-batches through a pipeline whose stages are `comm`'s ranks, in order.
+
+    Every stage of every replica makes it, and calls each of its methods. An exception on one
+    raises `PeerError` on the others, changes no gradient, and leaves the runner usable.
+
+    `module` is this rank's stage. It takes one message, and returns the next stage's.
+    `loss(output, target)` gives a micro-batch's mean loss, on the last stage. With no targets it
+    is `loss(output)`, and with no `loss` the last stage's output is the loss.
+    `schedule` is "1f1b" or "gpipe".
+    `tied` lists pairs of parameter names, (on the first stage, on the last), that are one weight.
+    `replicas` joins the ranks that hold this same stage, each with its own data.
+
+    Tied weights start from the first stage's values, and replicas from replica 0's parameters.
+    """
+
+    def __init__(
+        self,
+        comm: Communicator,
+        module: nn.Module,
+        *,
+        loss: Callable[..., Tensor] | None = None,
+        schedule: str = "1f1b",
+        tied: Iterable[tuple[str, str]] = (),
+        replicas: Communicator | None = None,
+    ) -> None:
+        grid = self._grid = Grid(comm, replicas)
+        self._module, self._schedule = module, schedule
+        self._loss = _own_loss if loss is None else loss
+        offer = None
+        with grid.guard("the arguments of Runner"):
+            if not isinstance(module, nn.Module):
+                raise UsageError(f"module must be a torch.nn.Module, not a {type(module).__name__}")
+            if not isinstance(replicas, Communicator | None):
+                raise UsageError(
+                    f'replicas must be a communicator, such as mesh["dp"], not {replicas!r}'
+                )
+            if not callable(self._loss):
+                raise UsageError(f"loss must be a function, not a {type(loss).__name__}")
+            if schedule not in schedules.NAMES:
+                raise UsageError(
+                    f"schedule must be one of {schedules.NAMES}, not {schedule!r}. "
+                    "For forward passes alone, call forward or evaluate."
+                )
+            self._parameters = Parameters(grid, module, tied)
+            offer = {
+                "schedule": schedule,
+                "place": (grid.replica, grid.replicas.world_size if grid.replicas else 1),
+                "tag": tags.for_new_run()[0],
+                **self._parameters.description(),
+            }
+        stages = grid.replicas.all_gather((comm.rank, comm.world_size)) if grid.replicas else []
+        with grid.guard("the arguments of Runner"):
+            if len(set(stages)) > 1:
+                raise MismatchError(
+                    "replicas must join ranks that hold the same stage, but theirs are "
+                    f"{', '.join(f'{stage} of {count}' for stage, count in stages)}. Pass two "
+                    'axes of one mesh, as in Runner(mesh["pp"], ..., replicas=mesh["dp"]).'
+                )
+        rows = grid.agree("Runner", offer)
+        if any(len({each["place"] for each in row}) > 1 for row in rows):
+            raise MismatchError("every stage must pass the same axis of one mesh as replicas")
+        if len(names := sorted({each["schedule"] for row in rows for each in row})) > 1:
+            raise MismatchError(f"every stage must pass one schedule, not {' and '.join(names)}")
+        Parameters.check(rows)
+        self._parameters.make_equal(rows[grid.replica][0]["tag"])
+
+    def step(
+        self,
+        micro_batches: Iterable[Any] | None = None,
+        targets: Iterable[Any] | None = None,
+        weights: Iterable[SupportsFloat] | None = None,
+    ) -> Tensor:
+        """Adds the loss's gradient to each parameter's `grad`, and gives the loss on every rank.
+
+        The loss is the mean over the micro-batches of all replicas, by `weights` if given: pass
+        token counts for a mean over tokens. Only the first stage needs to pass anything.
+        `targets` and `weights` may come from the last stage instead.
+        """
+        settled = plan.settle(self._grid, "step", micro_batches, targets, weights)
+        with self._parameters.fresh_gradients():
+            loss = self._mean_loss(settled, self._schedule)
+            self._parameters.sum_gradients(settled.tags[-1])
+        return loss
+
+    def evaluate(
+        self,
+        micro_batches: Iterable[Any] | None = None,
+        targets: Iterable[Any] | None = None,
+        weights: Iterable[SupportsFloat] | None = None,
+    ) -> Tensor:
+        """The loss that `step` would give, from forward passes alone."""
+        settled = plan.settle(self._grid, "evaluate", micro_batches, targets, weights)
+        with torch.no_grad():
+            return self._mean_loss(settled, None)
+
+    def forward(self, micro_batches: Iterable[Any] | None = None) -> list[Any] | None:
+        """Forward passes alone. Gives the outputs on the last stage, and None on the others."""
+        settled = plan.settle(self._grid, "forward", micro_batches, None, None)
+        run = Run(self._grid, self._module, settled, None, None)
+        with torch.no_grad():
+            run.finish()
+        self._grid.agree("forward")
+        return run.outputs if self._grid.stage.is_last else None
+
+    def _mean_loss(self, settled: plan.Plan, schedule: str | None) -> Tensor:
+        run = Run(self._grid, self._module, settled, schedule, self._loss)
+        run.finish()
+        rows = self._grid.agree("step" if schedule else "evaluate", run.loss)
+        return torch.stack([row[-1] for row in rows if row[-1] is not None]).sum()
+
+    def grad_norm(self) -> Tensor:
+        """The 2-norm of the whole model's gradient. A tied weight counts once."""
+        return self._parameters.norm()
+
+    def clip_grad_norm(self, max_norm: float) -> Tensor:
+        """Scales all gradients so that `grad_norm` is at most `max_norm`. Gives it as it was."""
+        with self._grid.guard("clip_grad_norm"):
+            if not (isinstance(max_norm, Real) and max_norm >= 0):
+                raise UsageError(f"max_norm must be a number of at least 0, not {max_norm!r}")
+        norm = self.grad_norm()
+        nn.utils.clip_grads_with_norm_(list(self._module.parameters()), max_norm, norm)
+        return norm
