@@ -1,0 +1,28 @@
+"""Communication that torch can differentiate.
+
+One rule gives every gradient's scale: it is the gradient of the SUM of all ranks' losses. So if
+every rank computes the same loss from a shared result, divide that loss by the number of ranks.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from commlib.autograd.collectives import all_gather, all_reduce, all_to_all, reduce_scatter
+    from commlib.autograd.messages import recv, send
+    from commlib.autograd.tape import Tape
+
+__all__ = ["Tape", "all_gather", "all_reduce", "all_to_all", "recv", "reduce_scatter", "send"]
+
+_HOMES = {"Tape": "tape", "recv": "messages", "send": "messages"}
+
+
+# Loaded on first use, because commlib.sequence needs `agreement` where there is no torch.
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'collectives')}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
