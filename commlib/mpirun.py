@@ -21,8 +21,11 @@ _OPEN_MPI = {
 
 def command(ranks: int) -> list[str]:
     """This environment's own mpirun comes first, since mpi4py prefers its MPI library too."""
+    chosen = os.environ.get("COMMLIB_MPIRUN")
     folders = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
-    mpirun = shutil.which("mpirun", path=folders)
+    mpirun = shutil.which(chosen or "mpirun", path=folders)
+    if mpirun is None and chosen:
+        raise BackendUnavailable(f"COMMLIB_MPIRUN={chosen!r} is not a program that can be run")
     if mpirun is None:
         raise BackendUnavailable("mpirun is not installed; install an MPI, or `pip install mpich`")
     return [mpirun, "-n", str(ranks)]

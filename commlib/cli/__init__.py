@@ -1,7 +1,5 @@
 """The `commlib` command."""
 
+from commlib.cli.app import main
 
-def main() -> None:
-    from commlib.cli.app import main  # not at the top, so that each rank of `run` is spared typer
-
-    main()
+__all__ = ["main"]

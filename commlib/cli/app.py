@@ -7,6 +7,9 @@ import sys
 import typer
 
 from commlib.cli.bench.command import bench
+from commlib.cli.doctor import doctor
+from commlib.cli.run import run
+from commlib.cli.trace import trace
 from commlib.errors import BackendUnavailable, ConfigError, UsageError
 
 app = typer.Typer(
@@ -15,13 +18,18 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+# Whatever follows the script's name is the script's, even --help.
+app.command(context_settings={"allow_interspersed_args": False})(run)
+app.command()(doctor)
+app.command()(trace)
 app.command()(bench)
-app.callback()(lambda: None)
 
 
 def main() -> None:
     try:
         app(prog_name="commlib")
     except (BackendUnavailable, ConfigError, UsageError) as error:
+        if "mpi4py.MPI" in sys.modules:
+            raise  # uncaught, it aborts the job, where an exit would wait in MPI_Finalize
         print(f"commlib: {error}", file=sys.stderr)
         sys.exit(2)

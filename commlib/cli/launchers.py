@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import sys
+from enum import StrEnum
 from importlib.util import find_spec
 
 from commlib import mpirun, registry
-from commlib.errors import BackendUnavailable
+from commlib.errors import BackendUnavailable, UsageError
+
+
+class Launcher(StrEnum):
+    MPIRUN = "mpirun"
+    TORCHRUN = "torchrun"
 
 
 def uses_threads(backend: str) -> bool:
@@ -19,20 +25,32 @@ def uses_threads(backend: str) -> bool:
         raise BackendUnavailable(f"backend {backend!r} cannot be imported: {error}") from error
 
 
-def command(ranks: int, backend: str) -> list[str]:
-    """What goes before each rank's own command: mpirun, or torchrun where there is no MPI."""
-    try:
-        if find_spec("mpi4py") is None:
-            raise BackendUnavailable("mpi4py is not installed; install commlib's mpi extra")
-        return mpirun.command(ranks)
-    except BackendUnavailable as error:
-        if backend == "mpi":
-            raise
-        if find_spec("torch") is None:
-            raise BackendUnavailable(
-                f"nothing here can start ranks. For torchrun, install commlib's torch extra. "
-                f"For mpirun: {error}"
-            ) from None
+def _mpirun(ranks: int) -> list[str]:
+    if find_spec("mpi4py") is None:
+        raise BackendUnavailable("mpi4py is not installed; install commlib's mpi extra")
+    return mpirun.command(ranks)
+
+
+def _torchrun(ranks: int) -> list[str]:
+    if find_spec("torch") is None:
+        raise BackendUnavailable("torchrun is not installed; install commlib's torch extra")
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return [*torchrun, *loopback, "--no-python"]
+    any_port = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return [*torchrun, *any_port, "--no-python"]
+
+
+def command(ranks: int, backend: str, launcher: Launcher | None = None) -> list[str]:
+    """What goes before each rank's own command: mpirun, or torchrun where there is no MPI."""
+    if launcher is Launcher.TORCHRUN:
+        if backend == "mpi":
+            raise UsageError("backend 'mpi' needs mpirun, not torchrun")
+        return _torchrun(ranks)
+    try:
+        return _mpirun(ranks)
+    except BackendUnavailable as no_mpi:
+        if launcher is Launcher.MPIRUN or backend == "mpi":
+            raise
+        try:
+            return _torchrun(ranks)
+        except BackendUnavailable as no_torch:
+            raise BackendUnavailable(f"nothing can start ranks: {no_mpi}. Or: {no_torch}") from None

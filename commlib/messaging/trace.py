@@ -16,12 +16,21 @@ from typing import Any
 
 from commlib.arrays.adapter import show
 from commlib.errors import CommTimeout, ConfigError
-from commlib.messaging.operations import MAX_TAG, Operation
+from commlib.messaging.operations import MAX_TAG, Operation, Receive, Send
+
+CLOSED = "closed"
 
 _MOST_SHAPES = 16
 _NON_BLOCKING = ("isend", "irecv", "iall_reduce", "sendrecv")  # these may overlap on a thread
 
 _Start = tuple[float, int, int]  # microseconds since 1970, thread, number
+
+
+def _started(op: Operation, status: str) -> bool:
+    """Whether the send has put out its message, or the receive has found one."""
+    if isinstance(op, Receive):
+        return op.message is not None
+    return op.started if isinstance(op, Send) else status == "done"
 
 
 class Trace:
@@ -57,10 +66,12 @@ class Trace:
         began, thread, number = start
         now = time.time() * 1e6
         args: dict[str, Any] = {"status": status, "group": f"{op.endpoint.group:x}"}
-        if op.link is not None:
-            args |= {"peer": op.link.rank, "direction": op.direction}
+        if op.direction is not None:
+            args |= {"direction": op.direction, "started": _started(op, status)}
+            if op.link is not None:
+                args["peer"] = op.link.rank
         if op.tag is not None:
-            args["tag"] = op.tag
+            args["tag"] = op.tag if op.tag <= MAX_TAG else "channel"
         if op.layout is not None:
             args["shapes"] = [show(spec) for spec in islice(op.layout.specs, _MOST_SHAPES)]
             args["bytes"] = op.layout.nbytes
@@ -86,6 +97,10 @@ class Trace:
             self._kept += len(ended)
 
     def close(self) -> None:
+        # By this mark a reader tells a whole trace from that of a rank that was killed.
+        self._ended.append(
+            [{"name": CLOSED, "ph": "i", "pid": self._rank, "ts": time.time() * 1e6}]
+        )
         self.flush()
         with self._lock:
             self._file.close()

@@ -16,7 +16,7 @@ from commlib.config import nearest
 from commlib.errors import UsageError
 
 KIB, MIB = 1 << 10, 1 << 20
-_BEST = "the best shape-free peer"
+_BEST = "best shape-free"
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Goal:
             return Score(self.subject, None, self.measure, subject.extra_bytes / MIB, self.must)
         if against == _BEST:
             peer = min((t for t in timings if t.role == "shape-free"), key=lambda t: t.median)
-            against = f"{_BEST} ({peer.name})"
+            against = f"{_BEST}: {peer.name}"
         elif against in by_name:
             peer = by_name[against]
         else:

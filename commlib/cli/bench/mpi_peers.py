@@ -1,7 +1,7 @@
 """The peers on mpi4py.
 
-mpi4py tries DLPack on each array that it is given, so the hand-written protocols here pass
-memoryviews, as their best user would. "raw" passes arrays, and "prepared buffer" does not.
+mpi4py must ask each array for its memory, which is slow for a torch tensor. "raw" passes it
+arrays; "prepared buffer" and the hand-written protocols pass memoryviews.
 """
 
 from __future__ import annotations
@@ -77,16 +77,16 @@ class MpiPeers(Peers):
         ways = {"pickle": pickled(self._world), "pkl5": pickled(pkl5.Intracomm(self._world))}
         if isinstance(message, dict):
             return ways | {peers.HEADER: self._pickled_header()}
+        handshake = self._handshake()
         if type(message) is np.ndarray:
-            return ways | {peers.HANDSHAKE: self._handshake(lambda x: x.data, np.empty, np.float32)}
+            return ways | {peers.HANDSHAKE: handshake}
         import torch
 
-        def empty(shape: Any, dtype: Any) -> Any:
-            return torch.from_numpy(np.empty(shape, dtype))
+        send, recv = handshake
+        tensors = Way(lambda x: send(x.numpy()), lambda: torch.from_numpy(recv()))
+        return ways | {peers.HANDSHAKE: tensors}
 
-        return ways | {peers.HANDSHAKE: self._handshake(_memory, empty, np.float32)}
-
-    def _handshake(self, memory: Callable[[Any], Any], empty: Any, dtype: Any) -> Way:
+    def _handshake(self) -> Way:
         send, recv, peer = self._world.Send, self._world.Recv, self._peer
         ndim = array.array("q", [0])
         ndim_memory = memoryview(ndim)
@@ -95,14 +95,14 @@ class MpiPeers(Peers):
             ndim[0] = x.ndim
             send(ndim_memory, peer)
             send(memoryview(array.array("q", x.shape)), peer)
-            send(memory(x), peer)
+            send(x.data, peer)
 
         def recv_array() -> Any:
             recv(ndim_memory, peer)
             shape = ndim * ndim[0]
             recv(memoryview(shape), peer)
-            x = empty(shape.tolist(), dtype)
-            recv(memory(x), peer)
+            x = np.empty(shape.tolist(), np.float32)
+            recv(x.data, peer)
             return x
 
         return Way(send_array, recv_array)

@@ -14,6 +14,7 @@ from commlib import CommError, Communicator
 from commlib.cli.bench import machine
 from commlib.cli.bench.record import Role, Timing
 
+_WARM_UPS = 3
 _ROUNDS = 25
 _FEWEST_ROUNDS = 3  # for a contestant so slow that it overruns its share of the time
 
@@ -49,33 +50,34 @@ def _batch(comm: Communicator, one: Contestant, calls: int, weigh: bool) -> tupl
     return seconds, int(extra)
 
 
-def _calls_in(comm: Communicator, one: Contestant, seconds: float, first: float) -> int:
-    calls, took = 1, first
-    if first < 10 * seconds:  # else too slow for a warm call to change the answer
-        while (took := _batch(comm, one, calls, False)[0]) < seconds / 8:
-            if calls * 4 > one.most_calls:
-                break
-            calls *= 4
-    return max(1, min(one.most_calls, round(calls * seconds / took)))
-
-
 def race(
     comm: Communicator, contestants: Sequence[Contestant], seconds: float, weigh: bool = False
 ) -> list[Timing]:
     """Every rank calls it and gets the same timings. `weigh` adds a first call's peak memory."""
     share = seconds / len(contestants)
-    entries = []
+    timings = {one.name: Timing(one.name, one.role, []) for one in contestants}
+    spent = dict.fromkeys(timings, 0.0)
+    fastest: dict[str, float] = {}  # seconds per call, which sets the length of the next batch
+
+    def turn(one: Contestant) -> float:
+        calls = max(1, min(one.most_calls, round(share / _ROUNDS / fastest[one.name])))
+        took, _ = _batch(comm, one, calls, False)
+        spent[one.name] += took
+        fastest[one.name] = min(fastest[one.name], took / calls)
+        return took / calls / one.operations
+
     for one in contestants:
-        first, extra = _batch(comm, one, 1, weigh)
-        calls = _calls_in(comm, one, share / _ROUNDS, first)
-        entries.append((one, calls, Timing(one.name, one.role, [], extra if extra >= 0 else None)))
+        fastest[one.name], extra = _batch(comm, one, 1, weigh)
+        timings[one.name].extra_bytes = extra if extra >= 0 else None
+        for _ in range(_WARM_UPS):
+            if fastest[one.name] < share / 4:
+                turn(one)
+        spent[one.name] = 0.0
     order = random.Random(0)
     for number in range(_ROUNDS):
         progress = (number + 1) / _ROUNDS
-        for one, calls, timing in order.sample(entries, len(entries)):
-            operations = calls * one.operations
-            in_time = sum(timing.seconds) * operations < 1.5 * share * progress
-            if in_time or len(timing.seconds) < _FEWEST_ROUNDS * progress:
-                took, _ = _batch(comm, one, calls, False)
-                timing.seconds.append(float(f"{took / operations:.5g}"))
-    return [timing for _, _, timing in entries]
+        for one in order.sample(contestants, len(contestants)):
+            samples = timings[one.name].seconds
+            if spent[one.name] < 1.5 * share * progress or len(samples) < _FEWEST_ROUNDS * progress:
+                samples.append(float(f"{turn(one):.5g}"))
+    return list(timings.values())

@@ -44,7 +44,10 @@ def _score_row(score: Score) -> list[str]:
         "" if limit is None else f"{limit:g}{unit}: {'met' if score.meets(limit) else 'missed'}"
         for limit in (score.must, score.aim)
     ]
-    return [score.subject, score.against or "(extra memory)", f"{score.value:.2f}{unit}", *verdicts]
+    measured = f"{score.value:.2f}{unit}"
+    if score.measure == "speedup" and 0 < score.value < 1:
+        measured = f"{1 / score.value:.2f}x slower"
+    return [score.subject, score.against or "(extra memory)", measured, *verdicts]
 
 
 def _tables(record: Record) -> Iterator[_Table]:
