@@ -473,6 +473,7 @@ def test_bad_arguments_raise_everywhere(comm):
     for change, words in [
         ({"module": len}, "must be a torch.nn.Module"),
         ({"loss": 3}, "loss must be a function"),
+        ({"loss": Apply(total)}, "loss has parameters that module lacks"),
         ({"schedule": "1F2B"}, "schedule must be one of"),
         ({"tied": [part.mix]}, "pairs of parameter names"),
         ({"tied": TIED[0]}, "pairs of parameter names"),
@@ -523,3 +524,16 @@ def test_bad_arguments_raise_everywhere(comm):
     assert all(each.grad is None for each in part.parameters())
     assert runner.grad_norm() == 0
     assert_close(runner.step(*data), loss_alone(language_alone(2), inputs, labels))
+
+
+@pytest.mark.ranks(2, backends=["local"], deadline=60)
+def test_half_precision_stages_give_a_float32_loss_and_norm(comm):
+    for dtype in torch.float16, torch.bfloat16:
+        part = Apply(total if comm.rank else torch.mul).to(dtype)
+        nn.init.ones_(part.weight)
+        runner = Runner(comm, part)
+        loss = runner.step([torch.full((WIDTH,), value, dtype=dtype) for value in (1, 2, 4)])
+        assert loss.dtype == torch.float32
+        assert_close(loss, torch.tensor(WIDTH * 7 / 3))
+        part.weight.grad.fill_(2**15)  # the norm is past float16's range
+        assert_close(runner.grad_norm(), torch.tensor(2.0**17))

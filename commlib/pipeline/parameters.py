@@ -160,19 +160,27 @@ class Parameters:
         with grid.guard("grad_norm"):
             counted = set(self._tied(0) if stage.is_first else ())
             repeats = set(self._tied(1) if stage.is_last else ()) - counted
-            grads = [
-                each.grad.coalesce().values() if each.grad.is_sparse else each.grad
-                for each in self._module.parameters()
-                if each.grad is not None and each not in repeats
-            ]
-            own = nn.utils.get_total_norm(grads) if grads else None
-        norms = [norm for norm in grid.agree("grad_norm", own)[grid.replica] if norm is not None]
-        if not norms:
-            return torch.zeros(())
-        total: Tensor = torch.linalg.vector_norm(
-            torch.stack([n.to(norms[0].device) for n in norms])
-        )
-        return total
+            grads = [each.grad for each in self._module.parameters() if each not in repeats]
+            own = _joint_norm([_row_norms(grad) for grad in grads if grad is not None])
+        total = _joint_norm(grid.agree("grad_norm", own)[grid.replica])
+        return torch.zeros(()) if total is None else total
+
+
+def _row_norms(grad: Tensor) -> Tensor:
+    # On the CPU, one float32 norm over a whole embedding is wrong in the fourth or fifth digit.
+    values = grad.detach().coalesce().values() if grad.is_sparse else grad.detach()
+    dtype = torch.promote_types(values.dtype, torch.float32)
+    norms: Tensor = torch.linalg.vector_norm(
+        values, dim=tuple(range(1, values.ndim)) or None, dtype=dtype
+    )
+    return norms
+
+
+def _joint_norm(norms: list[Tensor | None]) -> Tensor | None:
+    parts = [norm.reshape(-1) for norm in norms if norm is not None]
+    if not parts:
+        return None
+    return torch.cat([part.to(parts[0].device) for part in parts]).square().sum().sqrt()
 
 
 def _added(grad: Tensor | None, other: Tensor | None) -> Tensor | None:

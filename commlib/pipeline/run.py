@@ -147,7 +147,7 @@ class Run:
     def _backward(self, index: int, doing: str) -> None:
         roots, gradients = self._held.popleft()
         if self._last:
-            received = [torch.ones_like(root) for root in roots]
+            received: Gradients = [torch.ones_like(root) for root in roots]
         else:
             received = self._take(self._gradients, doing)
             self._to_next.trim()

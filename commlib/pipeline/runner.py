@@ -61,6 +61,13 @@ class Runner:
                 )
             if not callable(self._loss):
                 raise UsageError(f"loss must be a function, not a {type(loss).__name__}")
+            if isinstance(loss, nn.Module):
+                trained = {each for each in loss.parameters() if each.requires_grad}
+                if trained - set(module.parameters()):
+                    raise UsageError(
+                        "loss has parameters that module lacks, so replicas and the gradient "
+                        "norm would miss them; make it a submodule of the last stage"
+                    )
             if schedule not in schedules.NAMES:
                 raise UsageError(
                     f"schedule must be one of {schedules.NAMES}, not {schedule!r}. "
