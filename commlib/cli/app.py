@@ -6,6 +6,7 @@ import sys
 
 import typer
 
+from commlib import launch
 from commlib.cli.bench.command import bench
 from commlib.cli.doctor import doctor
 from commlib.cli.run import run
@@ -29,7 +30,7 @@ def main() -> None:
     try:
         app(prog_name="commlib")
     except (BackendUnavailable, ConfigError, UsageError) as error:
-        if "mpi4py.MPI" in sys.modules:
+        if "mpi4py.MPI" in sys.modules and launch.detect().world_size > 1:
             raise  # uncaught, it aborts the job, where an exit would wait in MPI_Finalize
         print(f"commlib: {error}", file=sys.stderr)
         sys.exit(2)

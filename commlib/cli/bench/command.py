@@ -91,7 +91,9 @@ def _measure(backend: str, chosen: Sequence[cases.Case], seconds: float) -> list
                 backend=backend,
             )[:1]
         command = [*launchers.command(2, backend), sys.executable, "-m", "commlib", *sys.argv[1:]]
-        env = mpirun.environment()
+        if "COMMLIB_JOB" in os.environ:  # or each rank would start two more, without end
+            raise UsageError(f"{command[0]} does not tell its ranks who they are; use another")
+        env = mpirun.environment() | {"COMMLIB_JOB": f"bench-{os.getpid()}"}
         if sys.stdout.isatty() and sys.stderr.isatty():  # which the launcher's pipes would hide
             env |= {"FORCE_COLOR": "1", "COLUMNS": str(shutil.get_terminal_size().columns)}
         os.execve(command[0], command, env)

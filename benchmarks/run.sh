@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# Reproduces every host figure in docs/performance.md. Run it on a quiet machine, in an environment
+# with commlib's mpi, torch and plot extras. Arguments go to `commlib bench`, as in --seconds 5.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+python=${PYTHON:-python}
+if [[ -z ${PYTHON:-} && -z ${VIRTUAL_ENV:-} && -x .venv/bin/python ]]; then
+    python=.venv/bin/python
+fi
+
+for backend in mpi torch; do
+    "$python" -m commlib bench --backend "$backend" --json "benchmarks/results/$backend.json" \
+        "$@" >/dev/null
+done
+"$python" -m commlib bench benchmarks/results/{mpi,torch}.json --markdown --plot docs/performance.png
+"$python" benchmarks/waiting.py
+"$python" benchmarks/growth.py
