@@ -267,6 +267,10 @@ def test_a_refused_send_tells_the_receiver(comm):
         with pytest.raises(commlib.CommError, match=text):
             mistake() if comm.rank == 0 else autograd.recv(comm, 0)
 
+    y = x * 2
+    y.register_hook(send)  # as another library's checkpoint would repeat it
+    with pytest.raises(commlib.UsageError, match="activation checkpointing"):
+        y.sum().backward()
     with pytest.raises(commlib.UsageError, match="dst"):
         autograd.send(comm, 1, 2)
     comm.send(x, comm.rank)

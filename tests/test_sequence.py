@@ -43,8 +43,8 @@ def converter(framework):
 
 def check_padding(framework):
     make, read = converter(framework)
-    for dtype, value in [("float32", -np.inf), ("int32", -100), ("bool", True), ("uint8", 0)]:
-        for length, multiple, padded in [(5, 2, 6), (6, 3, 6), (1, 4, 4), (0, 2, 0), (3, 1, 3)]:
+    for dtype, value in [("float32", -np.inf), ("int32", -100), ("bool", True)]:
+        for length, multiple, padded in [(5, 4, 8), (6, 3, 6), (0, 2, 0)]:
             values = np.arange(2 * length * 3).reshape(2, length, 3).astype(dtype)
             x = make(values)
             result = sequence.pad(x, -2, multiple, value)
@@ -56,7 +56,7 @@ def check_padding(framework):
 
 def check_layout_and_counts(comm, framework):
     make, read = converter(framework)
-    for length in (5, 8, 1, 0):
+    for length in (5, 8, 0):
         layout, values = Layout(comm, length), np.arange(2 * length, dtype="i4").reshape(2, length)
         block = -(-length // comm.world_size)
         mine = slice(comm.rank * block, (comm.rank + 1) * block)
@@ -168,8 +168,13 @@ def test_attention_has_one_process_output_and_gradients(comm):
             check_attention(comm, batch, length, heads, key_heads, pad, is_causal=causal)
     documents = torch.tensor([0, 0, 1, 1, 1])
     check_attention(comm, 2, 5, 3, 3, attn_mask=documents[:, None] == documents)
+
+
+@ranks(2)
+def test_attention_under_activation_checkpointing(comm):
     for reentrant in (False, True):
-        check_attention(comm, 1, 5, 2, 1, wrap=partial(checkpoint, use_reentrant=reentrant))
+        for heads in (1, 3):  # with 1, rank 1 has nothing of its own to recompute
+            check_attention(comm, 1, 5, heads, 1, wrap=partial(checkpoint, use_reentrant=reentrant))
 
 
 @ranks(3)

@@ -1,7 +1,7 @@
 """Putting communication into the autograd graph, so that every rank runs all of its backward.
 
 torch runs the backward of what the loss depends on, and that can differ between ranks. So each
-communication also gives an empty tensor, a link, which the next one on the same tape takes as an
+communication also gives a dummy tensor, a link, which the next one on the same tape takes as an
 input. Starting backward from the last link then runs them all, in exactly the reverse order. That
 cannot deadlock if the forward did not: it is the same traffic with time reversed.
 """
@@ -66,7 +66,7 @@ class Tape:
             self._running = True
             # torch has one backward thread for each GPU, which ranks that are threads would share.
             with torch.autograd.set_multithreading_enabled(False):
-                torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
+                torch.autograd.backward(roots)
         except BaseException as error:
             left = self._abandon(error)
             if isinstance(error, Exception) and not isinstance(error, CommTimeout):
@@ -156,7 +156,7 @@ class Edge:
         self._tape = tape = open_tape()
         link = None if tape is None else tape._link
         if link is None:  # this rank takes part even if nothing that it sent needs a gradient
-            link = torch.empty(0, requires_grad=True)
+            link = torch.empty((), requires_grad=True)
         tensors = tensors_in(message)
         apply: Callable[..., tuple[Tensor, ...]] = _Node.apply
         link, *came = apply(self, [tensors[place] for place in places], link, *sent)
@@ -181,7 +181,7 @@ class _Node(torch.autograd.Function):
         ctx.save_for_backward(torch.empty(0))
         # The link's device decides which stream the backward of a send runs on.
         device = next((each.device for each in (*came, *sent) if not each.is_cpu), "cpu")
-        return torch.empty(0, device=device), *(tensor.detach() for tensor in came)
+        return torch.empty((), device=device), *(tensor.detach() for tensor in came)
 
     @staticmethod
     def backward(ctx: Any, _: Tensor | None, *gradients: Tensor | None) -> Any:
