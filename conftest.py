@@ -12,6 +12,7 @@ STANDIN = str(Path(__file__).parent / "tests" / "standin")
 
 def _use_the_standin_without_a_gpu():
     """Child jobs inherit the choice through PYTHONPATH."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # ranks may share a card
     has_gpu = any(Path("/dev", name).exists() for name in ("nvidiactl", "dxg", "kfd"))
     if has_gpu and find_spec("cupy"):
         return

@@ -28,7 +28,7 @@ def connect(
             f"rank {comm.rank}: device is {device}, but it sees {runtime.count()} GPUs"
         )
     for each in imported_runtimes():
-        if each.count():
+        if device < each.count():
             each.bind(device)
     cards = list(zip(hosts, comm.all_gather(runtime.gpu_id(device))))
     shared = len(set(cards)) < len(cards)
@@ -60,6 +60,7 @@ def _open_links(
             endpoint.gpu_link = cast(DeviceCollectives, links[1])
         for link in links:
             _warm(gpu, link, comm.rank, comm.world_size, link is endpoint.gpu_link)
+    comm.barrier()  # a rank that the warm-up did not involve may still be opening its links
 
 
 def _warm(gpu: Gpu, link: DeviceLink, rank: int, size: int, collectives: bool) -> None:
@@ -67,7 +68,7 @@ def _warm(gpu: Gpu, link: DeviceLink, rank: int, size: int, collectives: bool) -
     site = Site(gpu, gpu.stream, True)
     out, back = gpu.allocate(_WARM_BYTES, site), gpu.allocate(_WARM_BYTES, site)
     distances = range(1, size) if size <= _WARM_ALL_PAIRS else (1, size - 1)
-    with gpu.calling(link, "warm-up", range(size), site, (out, back)) as stream:
+    with gpu.calling(link, "warm-up", range(size), site, (out, back), 0) as stream:
         for nbytes in (16, _WARM_BYTES):
             sent, received = out.part(0, nbytes), back.part(0, nbytes)
             for step in distances:
@@ -75,5 +76,7 @@ def _warm(gpu: Gpu, link: DeviceLink, rank: int, size: int, collectives: bool) -
                     [((rank + step) % size, sent)], [((rank - step) % size, received)], stream
                 )
             if collectives:
-                cast(DeviceCollectives, link).reduce(sent, received, "float32", "sum", None, stream)
+                ordered = cast(DeviceCollectives, link)
+                ordered.reduce(sent, received, "float32", "sum", None, stream)
+                ordered.broadcast(received, 0, stream)  # a ring, where the reduction may be a tree
     gpu.catch_up(site.record())

@@ -20,7 +20,8 @@ def start(job: Job) -> Any:
         from commlib_backends.nccl.link import CupyNccl
     except ImportError as error:
         raise BackendUnavailable(
-            f"backend 'nccl' needs CuPy and NCCL ({error}); install commlib's cuda12 or cuda13 extra"
+            f"backend 'nccl' needs CuPy and NCCL ({error}); "
+            "install commlib's cuda12 or cuda13 extra"
         ) from error
     transport = CupyNccl(job)
     backend: Any = job.start_host()

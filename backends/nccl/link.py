@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 import cupy
 from commlib_backends import nccl_settings
@@ -17,8 +18,16 @@ if not getattr(nccl, "available", False):
     raise ImportError("CuPy cannot find the NCCL library")
 
 _ITEM_BYTES = {
-    "int8": 1, "uint8": 1, "int32": 4, "uint32": 4, "int64": 8, "uint64": 8,
-    "float16": 2, "bfloat16": 2, "float32": 4, "float64": 8,
+    "int8": 1,
+    "uint8": 1,
+    "int32": 4,
+    "uint32": 4,
+    "int64": 8,
+    "uint64": 8,
+    "float16": 2,
+    "bfloat16": 2,
+    "float32": 4,
+    "float64": 8,
 }
 
 
@@ -39,15 +48,21 @@ class NcclLink:
         self._ending = threading.Lock()
         self._ended = False
 
+    def _live(self) -> Any:
+        if self._ended:  # another thread may be freeing it
+            raise RuntimeError("the communicator was aborted")
+        return self._comm
+
     def exchange(
         self, sends: Sequence[tuple[int, Span]], receives: Sequence[tuple[int, Span]], stream: int
     ) -> None:
+        comm = self._live()
         nccl.groupStart()
         try:
             for peer, span in sends:
-                self._comm.send(span.pointer, span.nbytes, _BYTE, peer, stream)
+                comm.send(span.pointer, span.nbytes, _BYTE, peer, stream)
             for peer, span in receives:
-                self._comm.recv(span.pointer, span.nbytes, _BYTE, peer, stream)
+                comm.recv(span.pointer, span.nbytes, _BYTE, peer, stream)
         finally:
             nccl.groupEnd()
 
@@ -57,21 +72,23 @@ class NcclLink:
         count = data.nbytes // _ITEM_BYTES[dtype]
         arguments = (data.pointer, into.pointer, count, _code(dtype), _code(op))
         if root is None:
-            self._comm.allReduce(*arguments, stream)
+            self._live().allReduce(*arguments, stream)
         else:
-            self._comm.reduce(*arguments, root, stream)
+            self._live().reduce(*arguments, root, stream)
 
     def reduce_scatter(self, data: Span, into: Span, dtype: str, op: str, stream: int) -> None:
         count = into.nbytes // _ITEM_BYTES[dtype]
-        self._comm.reduceScatter(data.pointer, into.pointer, count, _code(dtype), _code(op), stream)
+        self._live().reduceScatter(
+            data.pointer, into.pointer, count, _code(dtype), _code(op), stream
+        )
 
     def broadcast(self, data: Span, root: int, stream: int) -> None:
-        self._comm.broadcast(data.pointer, data.pointer, data.nbytes, _BYTE, root, stream)
+        self._live().broadcast(data.pointer, data.pointer, data.nbytes, _BYTE, root, stream)
 
     def all_gather(self, blocks: Span, stream: int) -> None:
         nbytes = blocks.nbytes // self._size
         own = blocks.pointer + self._rank * nbytes
-        self._comm.allGather(own, blocks.pointer, nbytes, _BYTE, stream)
+        self._live().allGather(own, blocks.pointer, nbytes, _BYTE, stream)
 
     def check(self) -> None:
         if not self._ended:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -16,6 +17,29 @@ from commlib.arrays import runtime_named
 from commlib.protocol import Span
 
 _OPS = {"sum": "SUM", "prod": "PRODUCT", "min": "MIN", "max": "MAX"}
+# A group reads these when it is made. Left alone, torch would answer an NCCL error by ending the
+# process, and `wait` might hold the host.
+_GROUP_SETTINGS = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_BLOCKING_WAIT": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "25",  # after an error, torch holds its lock 4x as long
+}
+_setting = threading.Lock()
+
+
+@contextmanager
+def _group_settings() -> Iterator[None]:
+    """The trainer's own groups must not inherit them."""
+    with _setting:
+        before = {name: os.environ[name] for name in _GROUP_SETTINGS if name in os.environ}
+        os.environ.update(_GROUP_SETTINGS)
+        try:
+            yield
+        finally:
+            for name in _GROUP_SETTINGS.keys() - before.keys():
+                del os.environ[name]
+            os.environ.update(before)
 
 
 def reduce_options(op: str, root: int | None) -> Any:
@@ -38,11 +62,9 @@ class TorchNcclLink:
     def _tensor(self, span: Span, dtype: str = "uint8") -> Any:
         return self._runtime.alias(span).view(getattr(torch, dtype))
 
-    @contextmanager
-    def _on(self, stream: int) -> Iterator[None]:
+    def _on(self, stream: int) -> AbstractContextManager[object]:
         """torch's stream for the group waits for the current one, and `wait` does the reverse."""
-        with self._runtime.using(self._device, stream):
-            yield
+        return self._runtime.using(self._device, stream)
 
     def exchange(
         self, sends: Sequence[tuple[int, Span]], receives: Sequence[tuple[int, Span]], stream: int
@@ -94,9 +116,11 @@ class TorchNcclLink:
             raise RuntimeError(f"NCCL reports {error.name}")
 
     def close(self) -> None:
+        self._runtime.bind(self._device)
         self._group.shutdown()
 
     def abort(self) -> None:
+        self._runtime.bind(self._device)
         self._group.abort()
 
 
@@ -117,9 +141,12 @@ class TorchNccl:
     def open_link(self, members: Sequence[int], token: bytes) -> TorchNcclLink:
         meeting, options = self._meeting, dist.ProcessGroupNCCL.Options()
         options._timeout = FOREVER  # commlib keeps the deadlines; torch's would end the process
+        options.is_high_priority_stream = True  # from a pool that users' streams seldom share
+        options.group_name = f"commlib-{token.hex()}"
         store = dist.PrefixStore(token.hex(), meeting.store)
         torch.cuda.set_device(self._device)
-        group = dist.ProcessGroupNCCL(store, members.index(meeting.rank), len(members), options)
+        with _group_settings():
+            group = dist.ProcessGroupNCCL(store, members.index(meeting.rank), len(members), options)
         group.eager_connect_single_device(torch.device("cuda", self._device))
         return TorchNcclLink(group, self._device)
 

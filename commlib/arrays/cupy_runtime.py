@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -12,7 +12,7 @@ import cupy
 import numpy as np
 
 from commlib.arrays.dtypes import BY_NAME, Array
-from commlib.arrays.runtime import Runtime
+from commlib.arrays.runtime import Runtime, StreamHandle
 from commlib.protocol import Span
 
 _cuda = cupy.cuda
@@ -31,20 +31,41 @@ class _Handle:
     handle: int
 
     def __cuda_stream__(self) -> tuple[int, int]:
-        return (0, self.handle)
+        return (0, int(self.handle))
 
 
 def _stream(handle: int) -> Any:
     current = _cuda.get_current_stream()
     if current.ptr == handle:
         return current
+    if isinstance(owner := getattr(handle, "owner", None), _cuda.Stream):
+        return owner
     return _cuda.Stream.from_external(_Handle(handle)) if handle else _cuda.Stream.null
+
+
+def _on_device(device: int) -> AbstractContextManager[object]:
+    return nullcontext() if _cuda.runtime.getDevice() == device else _cuda.Device(device)
+
+
+@contextmanager
+def _switched(device: int, stream: int, captured: list[object] | None) -> Iterator[None]:
+    with _on_device(device), _stream(stream), ExitStack() as stack:
+        if captured is not None:
+            # CuPy's pool would hand a temporary to someone else, and each replay would write to it.
+            allocate = _cuda.get_allocator()
+
+            def allocate_for_good(nbytes: int) -> Any:
+                captured.append(memory := allocate(nbytes))
+                return memory
+
+            stack.enter_context(_cuda.using_allocator(allocate_for_good))
+        yield
 
 
 class _Event:
     def __init__(self, device: int, stream: int) -> None:
         self._device = device
-        with _cuda.Device(device):
+        with _on_device(device):
             self._event = _cuda.Event(disable_timing=True)
             self._event.record(_stream(stream))
 
@@ -52,7 +73,7 @@ class _Event:
         return bool(self._event.done)
 
     def hold(self, stream: int) -> None:
-        with _cuda.Device(self._device):
+        with _on_device(self._device):
             _stream(stream).wait_event(self._event)
 
 
@@ -69,17 +90,22 @@ class CupyRuntime(Runtime):
         return str(_cuda.Device(device).pci_bus_id)
 
     def current_stream(self, device: int) -> int:
-        return int(_cuda.get_current_stream(device).ptr)
+        stream = _cuda.get_current_stream(device)
+        return StreamHandle(stream.ptr, stream) if stream.ptr else 0
 
-    def new_stream(self, device: int) -> tuple[int, object]:
-        with _cuda.Device(device):
+    def new_stream(self, device: int) -> int:
+        with _on_device(device):
             stream = _cuda.Stream(non_blocking=True)
-        return stream.ptr, stream
+        return StreamHandle(stream.ptr, stream)
 
-    @contextmanager
-    def using(self, device: int, stream: int) -> Iterator[None]:
-        with _cuda.Device(device), _stream(stream):
-            yield
+    def using(
+        self, device: int, stream: int, captured: list[object] | None = None
+    ) -> AbstractContextManager[object]:
+        if captured is not None and self.capturing(device, stream):
+            return _switched(device, stream, captured)
+        if _cuda.runtime.getDevice() == device and _cuda.get_current_stream().ptr == stream:
+            return nullcontext()
+        return _switched(device, stream, None)
 
     def capturing(self, device: int, stream: int) -> bool:
         # The null stream is never captured, and asking it during another's capture is an error.

@@ -77,7 +77,10 @@ class JaxAdapter(Adapter):
         return array.view(BY_NAME[name]) if name in EXTENDED else array
 
     def upload(self, values: Array, device: int) -> Any:
-        return jax.device_put(values, jax.local_devices(backend="gpu")[device])
+        # jax.distributed may show a process only its own card, which need not be number 0.
+        local = jax.local_devices(backend="gpu")
+        named = [each for each in local if each.local_hardware_id == device]
+        return jax.device_put(values, named[0] if named else local[device % len(local)])
 
 
 ADAPTER = JaxAdapter()

@@ -14,6 +14,17 @@ from commlib.arrays.dtypes import Array
 from commlib.protocol import Span
 
 
+class StreamHandle(int):
+    """A raw handle that keeps its stream alive, since a request may outlive the caller's stream."""
+
+    owner: Any
+
+    def __new__(cls, handle: int, owner: object) -> StreamHandle:
+        self = super().__new__(cls, handle)
+        self.owner = owner
+        return self
+
+
 class Event(Protocol):
     def done(self) -> bool: ...
 
@@ -44,11 +55,14 @@ class Runtime(ABC):
     def current_stream(self, device: int) -> int: ...
 
     @abstractmethod
-    def new_stream(self, device: int) -> tuple[int, object]:
-        """A non-blocking stream's handle, and what keeps it alive."""
+    def new_stream(self, device: int) -> int:
+        """A stream that does not wait for the null stream."""
 
     @abstractmethod
-    def using(self, device: int, stream: int) -> AbstractContextManager[object]: ...
+    def using(
+        self, device: int, stream: int, captured: list[object] | None = None
+    ) -> AbstractContextManager[object]:
+        """If a graph is capturing, memory that it would not keep by itself goes into `captured`."""
 
     @abstractmethod
     def capturing(self, device: int, stream: int) -> bool: ...

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
 import torch
 
 from commlib.arrays.dtypes import NUMERIC, Array
-from commlib.arrays.runtime import Runtime
+from commlib.arrays.runtime import Runtime, StreamHandle
 from commlib.protocol import Span
 
 DTYPES: dict[str, torch.dtype] = {
@@ -22,10 +22,18 @@ _count = cache(torch.cuda.device_count)
 
 def _stream(device: int, handle: int) -> Any:
     # torch's allocator and graphs know a stream by its id, so prefer the object that it has.
+    if isinstance(owner := getattr(handle, "owner", None), _cuda.Stream):
+        return owner
     current = _cuda.current_stream(device)
     if current.cuda_stream == handle:
         return current
-    return _cuda.ExternalStream(handle, device) if handle else _cuda.default_stream(device)
+    return _cuda.ExternalStream(int(handle), device) if handle else _cuda.default_stream(device)
+
+
+@contextmanager
+def _switched(device: int, stream: int) -> Iterator[None]:
+    with _cuda.device(device), _cuda.stream(_stream(device, stream)):
+        yield
 
 
 class _Event:
@@ -57,19 +65,25 @@ class TorchRuntime(Runtime):
         return str(_cuda.get_device_properties(device).uuid)
 
     def current_stream(self, device: int) -> int:
-        return int(_cuda.current_stream(device).cuda_stream)
+        stream = _cuda.current_stream(device)
+        return StreamHandle(stream.cuda_stream, stream)
 
-    def new_stream(self, device: int) -> tuple[int, object]:
+    def new_stream(self, device: int) -> int:
         # torch hands out streams from shared pools; users seldom draw on the high-priority one.
         stream = _cuda.Stream(device, priority=-1)
-        return stream.cuda_stream, stream
+        return StreamHandle(stream.cuda_stream, stream)
 
-    @contextmanager
-    def using(self, device: int, stream: int) -> Iterator[None]:
-        with _cuda.device(device), _cuda.stream(_stream(device, stream)):
-            yield
+    def using(
+        self, device: int, stream: int, captured: list[object] | None = None
+    ) -> AbstractContextManager[object]:
+        """A torch graph keeps what is allocated during its capture."""
+        if _cuda.current_device() == device and _cuda.current_stream(device).cuda_stream == stream:
+            return nullcontext()
+        return _switched(device, stream)
 
     def capturing(self, device: int, stream: int) -> bool:
+        if not stream:  # it is never captured, and asking it during another's capture is an error
+            return False
         with self.using(device, stream):
             return bool(_cuda.is_current_stream_capturing())
 
@@ -115,7 +129,8 @@ class TorchRuntime(Runtime):
         torch.from_numpy(pinned).copy_(flat, non_blocking=True)
 
     def upload(self, pinned: Array, flat: torch.Tensor) -> None:
-        flat.copy_(torch.from_numpy(pinned), non_blocking=True)
+        with torch.inference_mode(flat.is_inference()):
+            flat.copy_(torch.from_numpy(pinned), non_blocking=True)
 
 
 RUNTIME = TorchRuntime()

@@ -74,7 +74,7 @@ class Broadcast:
         if self._spans and task.size > 1:
             link = yield from device_collectives(task)
             gpu, members = task.endpoint.engine.gpu, task.endpoint.members
-            with gpu.calling(link, "broadcast", members, site, self._spans) as stream:
+            with gpu.calling(link, "broadcast", members, site, self._spans, task.horizon) as stream:
                 for span in self._spans:
                     link.broadcast(span, root, stream)
         if self._host:

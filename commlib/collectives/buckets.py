@@ -122,6 +122,9 @@ class GpuBucket:
         self._target = target
         if self._converted or len(flats) > 1:
             self._into = self._data
+        elif target and 0 < abs(target.pointer - self._data.pointer) < target.nbytes:
+            runtime.assign(runtime.alias(target), runtime.copy(flat))  # NCCL allows no shift
+            self._into = self._data = target
         else:
             self._into = target or runtime.span(runtime.empty(self._data.nbytes))
         self._kept = slice(0, self._count)

@@ -136,7 +136,7 @@ class _Exchange:
             for src, arrival in others.items():
                 arrival.spans = [whole.part(src * nbytes, nbytes)]
             with gpu.calling(
-                link, self._call, self._endpoint.members, site, (whole, own)
+                link, self._call, self._endpoint.members, site, (whole, own), task.horizon
             ) as stream:
                 with runtime.using(gpu.own_device(), stream):
                     block = runtime.alias(whole.part(rank * nbytes, nbytes))
@@ -149,8 +149,8 @@ class _Exchange:
         ]
         receives = [(src, span) for src, arrival in others.items() for span in arrival.make_room()]
         if sends or receives:
-            memory = (sends, receives)
-            with gpu.calling(link, self._call, self._endpoint.members, site, memory) as stream:
+            members, memory = self._endpoint.members, (sends, receives)
+            with gpu.calling(link, self._call, members, site, memory, task.horizon) as stream:
                 link.exchange(sends, receives, stream)
 
     def _messages(self) -> list[Any]:

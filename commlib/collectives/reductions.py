@@ -167,8 +167,9 @@ class Reduce(_Reduction):
             link = yield from device_collectives(task)
             site, gpu = self._site, self._site.gpu
             if self._detached and not site.capturing():
-                site = site.beside(gpu.side_stream, self._events)
-            with gpu.calling(link, self._call, self._endpoint.members, site, on_gpu) as stream:
+                site = site.beside(gpu.stream_beside(link), self._events)
+            members, memory = self._endpoint.members, (on_gpu, self._flat)
+            with gpu.calling(link, self._call, members, site, memory, task.horizon) as stream:
                 for bucket in on_gpu:
                     bucket.reduce(link, self._root, stream)
             self._events = site.record() if site is not self._site else []
@@ -264,8 +265,8 @@ class ReduceScatter(_Reduction):
             yield from bucket.reduce_scatter(task, self._counts)
             return
         link = yield from device_collectives(task)
-        members = self._endpoint.members
-        with site.gpu.calling(link, "reduce_scatter", members, site, bucket) as stream:
+        gpu, members, memory = site.gpu, self._endpoint.members, (bucket, self._flat)
+        with gpu.calling(link, "reduce_scatter", members, site, memory, task.horizon) as stream:
             bucket.reduce_scatter(link, self._counts, task.rank, stream)
 
     def finish(self, site: Site | None) -> Any:

@@ -12,6 +12,7 @@ from commlib.arrays import FRAMEWORKS, adapter_named
 from commlib.arrays.adapter import Adapter
 from commlib.arrays.dtypes import Array, as_bytes
 from commlib.arrays.memory import allocate
+from commlib.arrays.runtime import Runtime
 from commlib.errors import UnsupportedType, UsageError
 from commlib.messaging.parcel import gpu_runtime
 from commlib.messaging.site import Site
@@ -131,10 +132,16 @@ class Landing:
         `may_allocate`, only `out` is used. Other room is the communicator's `own`, or the site's.
         """
         layout, spans = self._layout, []
-        alone = [bundle[0][0] if len(bundle) == 1 else None for bundle in layout.gpu_bundles]
-        for index, nbytes in zip(alone + layout.gpu_large, layout.gpu_sizes):
-            span = None if index is None else self.gpu_target(index, site, may_allocate)
-            spans.append(span or site.gpu.allocate(nbytes, None if own else site))
+        firsts = [(bundle[0][0], len(bundle) == 1) for bundle in layout.gpu_bundles]
+        firsts += [(index, True) for index in layout.gpu_large]
+        for (index, alone), nbytes in zip(firsts, layout.gpu_sizes):
+            span = self.gpu_target(index, site, may_allocate) if alone else None
+            if span is None and not own:
+                # Another framework's stream would be no part of the caller's graph capture.
+                runtime = _reader(*self._destinations(index)[0], site)
+                with site.on(runtime, site.gpu.own_device()):
+                    span = runtime.span(runtime.empty(nbytes))
+            spans.append(span or site.gpu.allocate(nbytes))
         return spans
 
     def gpu_target(self, index: int, site: Site, may_allocate: bool) -> Span | None:
@@ -158,9 +165,7 @@ class Landing:
         """Notes the streams on which `deliver` will read the GPU payloads."""
         for index in self._gpu_indices():
             for adapter, device in self._destinations(index):
-                runtime = site.gpu.runtime if device == HOST else gpu_runtime(adapter, site)
-                assert runtime is not None
-                site.use(runtime, site.gpu.own_device())
+                site.use(_reader(adapter, device, site), site.gpu.own_device())
 
     def deliver(
         self,
@@ -185,6 +190,7 @@ class Landing:
             for i, span in zip(layout.gpu_large, spans[len(layout.gpu_bundles) :]):
                 arrays[i] = self.from_gpu(i, span, site)
             site.keep(spans)
+            site.gpu.check()
         return self.assemble(arrays, scalars)
 
     def from_packed(
@@ -236,14 +242,14 @@ class Landing:
         if runtime is None:
             return adapter.upload(values.copy(), device)
         with site.on(runtime, device):
-            pinned = as_bytes(values)
-            if index not in self._pinned:
-                pinned = runtime.pinned(values.nbytes)
-                pinned[...] = as_bytes(values)
             target = None if out is None else adapter.lower(out, runtime)
             in_place = target is not None and runtime.is_flat(target)
             flat = runtime.flat(target) if in_place else runtime.empty(values.nbytes)
             if values.nbytes:
+                pinned = as_bytes(values)
+                if index not in self._pinned:
+                    pinned = runtime.pinned(values.nbytes)
+                    pinned[...] = as_bytes(values)
                 runtime.upload(pinned, flat)
                 site.keep(pinned)
             if target is None:
@@ -275,6 +281,13 @@ class Landing:
         return None
 
 
+def _reader(adapter: Adapter, device: int, site: Site) -> Runtime:
+    """The runtime that takes a GPU payload to this destination."""
+    runtime = site.gpu.runtime if device == HOST else gpu_runtime(adapter, site)
+    assert runtime is not None
+    return runtime
+
+
 def _device(adapter: Adapter, sent_on_gpu: bool, wanted: int | None, site: Site) -> int:
     if wanted is None:
         to_gpu = not adapter.on_host or (sent_on_gpu and adapter.on_gpu and not site.gpu.off)
@@ -282,4 +295,11 @@ def _device(adapter: Adapter, sent_on_gpu: bool, wanted: int | None, site: Site)
     if not (adapter.on_host if wanted == HOST else adapter.on_gpu):
         where = "the host" if wanted == HOST else "a GPU"
         raise UsageError(f"{adapter.name} has no arrays on {where}; pass another framework=")
-    return site.gpu.own_device() if wanted == OWN_GPU else wanted
+    if wanted == HOST:
+        return HOST
+    device = site.gpu.own_device() if wanted == OWN_GPU else wanted
+    if (runtime := adapter.runtime(None)) is not None and device >= runtime.count():
+        raise UsageError(
+            f"{adapter.name} sees {runtime.count()} GPUs here, so nothing can land on GPU {device}"
+        )
+    return device

@@ -92,10 +92,13 @@ class Parcel:
         if not layout.gpu_sizes:
             self.staging = site.record()
             site.keep(arrays, self.packed, self.large)
+        copied: list[Any] = []
         groups = [[i for i, _ in bundle] for bundle in layout.gpu_bundles]
         for group in groups + [[i] for i in layout.gpu_large]:
             members = [arrays[i] for i in group]
-            self.spans.append(_span(adapters[group[0]], members, site, snapshot))
+            self.spans.append(_span(adapters[group[0]], members, site, snapshot, copied))
+        if copied:
+            site.keep(copied)  # their allocator may know nothing of the stream that copies them
 
     def detach_from(self, other: Flat) -> None:
         """Copies the host payloads that share memory with another tree's arrays."""
@@ -114,12 +117,17 @@ class Parcel:
         return [memoryview(bytearray().join(self.packed)), *self.large]
 
 
-def _span(adapter: Adapter, arrays: list[Any], site: Site, snapshot: bool) -> Span:
+def _span(
+    adapter: Adapter, arrays: list[Any], site: Site, snapshot: bool, copied: list[Any]
+) -> Span:
+    """The arrays back to back. Those that it does not show in place are added to `copied`."""
     runtime = gpu_runtime(adapter, site)
     with site.on(runtime, adapter.device_of(arrays[0])):
         arrays = [adapter.lower(array, runtime) for array in arrays]
         flats = [runtime.flat(array) for array in arrays]
+        in_place = len(arrays) == 1 and runtime.is_flat(arrays[0])
+        if snapshot or not in_place:
+            copied += arrays
         if len(flats) > 1:
             return runtime.span(runtime.xp.concatenate(flats))
-        shared = snapshot and runtime.is_flat(arrays[0])
-        return runtime.span(runtime.copy(flats[0]) if shared else flats[0])
+        return runtime.span(runtime.copy(flats[0]) if snapshot and in_place else flats[0])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from threading import get_ident
 from typing import TYPE_CHECKING
@@ -20,13 +20,14 @@ _Place = tuple[Runtime, int]  # torch and CuPy each have a current stream on eac
 class Site:
     """Remembers the caller's streams, so that another thread can finish the call on them."""
 
-    __slots__ = ("_chosen", "_streams", "_used", "direct", "gpu", "thread")
+    __slots__ = ("_after", "_chosen", "_streams", "_used", "direct", "gpu", "thread")
 
     def __init__(self, gpu: Gpu, stream: int | None, direct: bool) -> None:
         self.gpu = gpu
         self.direct = gpu.runtime if direct else None  # None: GPU arrays go through the host
         self.thread = get_ident()
         self._chosen = stream
+        self._after: Sequence[Event] = ()
         self._streams: dict[_Place, int] = {}
         self._used: dict[_Place, int] = {}
 
@@ -35,14 +36,23 @@ class Site:
         if stream is None:
             stream = runtime.current_stream(device) if self._chosen is None else self._chosen
             self._streams[runtime, device] = stream
+            self.gpu.in_use = True
         return stream
 
     def use(self, runtime: Runtime, device: int) -> int:
-        stream = self._used[runtime, device] = self._stream(runtime, device)
+        stream = self._used.get((runtime, device))
+        if stream is None:
+            stream = self._used[runtime, device] = self._stream(runtime, device)
+            for event in self._after:
+                event.hold(stream)
         return stream
 
+    def start_after(self, events: Sequence[Event]) -> None:
+        """Makes each stream that this site comes to use wait for the events first."""
+        self._after = events
+
     def on(self, runtime: Runtime, device: int) -> AbstractContextManager[object]:
-        return runtime.using(device, self.use(runtime, device))
+        return runtime.using(device, self.use(runtime, device), self.gpu.captured)
 
     def follow(self, other: Site) -> None:
         """Uses this caller's streams of the frameworks that another site used."""
@@ -52,7 +62,8 @@ class Site:
     def pin(self) -> None:
         """Notes the current streams of every framework that the program uses on a GPU."""
         for runtime in imported_runtimes():
-            if runtime.started() and (device := self.gpu.device()) is not None:
+            device = self.gpu.device() if runtime.started() else None
+            if device is not None and device < runtime.count():
                 self._stream(runtime, device)
 
     def record_pinned(self) -> list[Event]:
@@ -68,9 +79,11 @@ class Site:
 
     def keep(self, *memory: object) -> None:
         """Keeps memory alive until the work that this call has queued is over."""
+        if not self._used:
+            return
         if self.capturing():
             self.gpu.captured.append(memory)  # each replay uses it again
-        elif self._used:
+        else:
             self.gpu.keep(self.record(), memory)
 
     def capturing(self) -> bool:
@@ -95,18 +108,24 @@ class Site:
 
     def tie(self) -> None:
         """Makes each used stream wait for what is queued on the others."""
-        if len(set(self._used.values())) > 1:
+        if len({stream for _, stream in self._own_streams()}) > 1:
             with self.joined():
                 pass
+
+    def _own_streams(self) -> list[tuple[Runtime, int]]:
+        """Arrays on other GPUs go through the host, so their streams take no part in a link."""
+        own = self.gpu.device()
+        return [(run, stream) for (run, device), stream in self._used.items() if device == own]
 
     @contextmanager
     def joined(self) -> Iterator[int]:
         """One of the used streams, with the others tied to it before and after."""
-        (runtime, device), first = next(iter(self._used.items()))
-        others = {place: stream for place, stream in self._used.items() if stream != first}
-        for (other, _), stream in others.items():
+        device = self.gpu.own_device()
+        (runtime, first), *rest = self._own_streams()
+        others = [(other, stream) for other, stream in rest if stream != first]
+        for other, stream in others:
             other.record(device, stream).hold(first)
         with runtime.using(device, first):
             yield first
-        for stream in others.values():
+        for _, stream in others:
             runtime.record(device, first).hold(stream)

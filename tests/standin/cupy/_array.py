@@ -5,7 +5,7 @@ from math import prod
 import numpy as np
 
 from cupy import _ledger
-from cupy._memory import Memory, MemoryPointer, launch
+from cupy._memory import MemoryPointer, get_allocator, launch
 from cupy._streams import Device, current_queue, here
 
 
@@ -53,7 +53,7 @@ class ndarray:
         shape, dtype = (shape,) if np.ndim(shape) == 0 else tuple(shape), np.dtype(dtype)
         if dtype.kind not in "biufc" and dtype.name != "bfloat16":
             raise ValueError(f"Unsupported dtype {dtype}")
-        self.data = memptr or MemoryPointer(Memory(prod(shape) * dtype.itemsize), 0)
+        self.data = memptr or get_allocator()(prod(shape) * dtype.itemsize)
         if self.data.ptr % dtype.itemsize:
             raise _ledger.violation(f"a {dtype} array starts at a misaligned address")
         block = self.data.mem._block

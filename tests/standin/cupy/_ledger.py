@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 
 counts = Counter()
+contexts = set()  # (thread name, device)
 faults = []
 
 

@@ -7,11 +7,12 @@ poison on that stream: work that was properly ordered is over by then, and any o
 import threading
 import weakref
 from bisect import bisect_right, insort
+from contextlib import contextmanager
 
 import numpy as np
 
 from cupy import _ledger
-from cupy._streams import Device, current_queue, here, queue_of
+from cupy._streams import Device, current_queue, here, open_context, queue_of
 
 POISON = 0xDB
 pointer_offset = 1 << 62  # no host can read such an address
@@ -131,12 +132,30 @@ class MemoryPointer:
         self._copy(mem, size, stream, "from_host")
 
 
+def _from_pool(size):
+    return MemoryPointer(Memory(size), 0)
+
+
+def get_allocator():
+    return here.allocator or _from_pool
+
+
+@contextmanager
+def using_allocator(allocator):
+    before, here.allocator = here.allocator, allocator
+    try:
+        yield
+    finally:
+        here.allocator = before
+
+
 class PinnedMemoryPointer(bytearray):
     def __del__(self, entries=_pinned.entries):
         entries.pop(self.ptr, None)
 
 
 def alloc_pinned_memory(size):
+    open_context()
     memory = PinnedMemoryPointer(size)
     view = np.frombuffer(memory, np.uint8)
     view[:] = POISON

@@ -22,6 +22,7 @@ class _Thread(threading.local):
 
     def __init__(self):
         self.device = 0
+        self.allocator = None
         self.devices = []
         self.streams = [[] for _ in range(DEVICES)]
 
@@ -129,6 +130,12 @@ def set_device(device):
     if not 0 <= device < DEVICES:
         raise CUDARuntimeError("cudaErrorInvalidDevice: invalid device ordinal")
     here.device = device
+    open_context()
+
+
+def open_context():
+    """Most CUDA calls do this on the thread's device, and a context takes memory there."""
+    _ledger.contexts.add((threading.current_thread().name, here.device))
 
 
 def synchronize_device():
@@ -158,7 +165,7 @@ class Device:
         return self.use()
 
     def __exit__(self, *raised):
-        here.device = here.devices.pop()
+        set_device(here.devices.pop())
 
     def synchronize(self):
         synchronize_device()
@@ -203,6 +210,7 @@ class Event:
 
     @property
     def done(self):
+        open_context()
         if self._capture is not None:
             self._capture.spoil("cudaErrorCapturedEvent")
         return self._queue is None or self._queue.finished >= self._position

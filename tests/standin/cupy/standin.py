@@ -4,12 +4,17 @@ import time
 from contextlib import contextmanager
 
 from cupy import _ledger, _memory, _streams
-from cupy._ledger import Violation, check, counts  # noqa: F401
+from cupy._ledger import Violation, check, contexts, counts  # noqa: F401
 
 
 def busy(seconds):
     """Queues a long kernel on the current stream."""
     _streams.current_queue().launch(lambda: time.sleep(seconds))
+
+
+def busy_until(released, most_seconds):
+    """Queues a kernel that runs until this threading.Event is set."""
+    _streams.current_queue().launch(lambda: released.wait(most_seconds))
 
 
 @contextmanager

@@ -1,0 +1,200 @@
+"""Binding devices, choosing a path, failing and closing."""
+
+import gc
+import logging
+import time
+from types import SimpleNamespace
+
+import jobs
+import pytest
+from devices import (
+    ANY,
+    DIRECT,
+    LARGE,
+    REAL,
+    busy,
+    capture,
+    cp,
+    forbid,
+    late,
+    own_gpu,
+    same,
+    side_stream,
+    standin_only,
+    values,
+)
+
+import commlib
+
+pytestmark = pytest.mark.gpu
+
+
+def wait_for_the_error():
+    """It interrupts the thread that holds unfinished data, as Ctrl-C would."""
+    for _ in range(3000):
+        time.sleep(0.01)
+
+
+@pytest.mark.ranks(2, 3, backends=["nccl"], deadline=120)
+def test_each_rank_is_bound_to_its_gpu_and_sharing_gets_one_notice(caplog):
+    count = cp.cuda.runtime.getDeviceCount()
+    cp.cuda.Device(0).use()
+    if not REAL:
+        cp.standin.contexts.clear()
+    with caplog.at_level(logging.WARNING, "commlib"), commlib.init("nccl", timeout=60) as comm:
+        device, size = comm.local_rank % count, comm.world_size
+        assert comm.local_rank == comm.rank
+        assert comm.device == f"cuda:{device}" and cp.cuda.runtime.getDevice() == device
+        comm.send(late(values(comm.rank)), (comm.rank + 1) % size)
+        time.sleep(0.1)  # commlib's own threads park the message
+        got = comm.recv((comm.rank - 1) % size)
+        assert got.device.id == device
+        same(got, values((comm.rank - 1) % size))
+    notices = [record.getMessage() for record in caplog.records]
+    assert len(notices) == (size > count and comm.rank == 0)
+    assert all("slow" in notice and "\n" not in notice for notice in notices)
+    if not REAL:
+        assert {on for name, on in cp.standin.contexts if name.startswith("commlib")} == {device}
+
+
+@pytest.mark.ranks(2, backends=ANY, deadline=120)
+def test_an_array_on_another_gpu_lands_on_the_receivers_own(comm):
+    if cp.cuda.runtime.getDeviceCount() < 2:
+        pytest.skip("needs two GPUs")
+    with cp.cuda.Device(0):
+        mine = late(values(comm.rank))
+    got = [comm.sendrecv(mine, 1 - comm.rank, 1 - comm.rank), comm.all_gather(mine)[1 - comm.rank]]
+    for array in got:
+        assert array.device.id == comm.rank
+        same(array, values(1 - comm.rank))
+    same(comm.all_gather(mine)[comm.rank], values(comm.rank))
+
+
+@pytest.mark.ranks(1, backends=["nccl"], deadline=120)
+def test_a_device_that_nccl_cannot_use_is_refused():
+    with pytest.raises(commlib.ConfigError, match="device is 99"):
+        commlib.init("nccl", device="cuda:99")
+    with pytest.raises(commlib.ConfigError, match="needs a GPU"):
+        commlib.init("nccl", device="cpu")
+
+
+@standin_only
+@pytest.mark.ranks(2, backends=["mpi"], deadline=120)
+def test_mpi_gets_gpu_pointers_only_if_it_says_that_it_takes_them(monkeypatch):
+    from commlib_backends.mpi import cuda_aware
+
+    for answer in (None, 0, 1):
+        library = SimpleNamespace()
+        if answer is not None:
+            library.MPIX_Query_cuda_support = lambda answer=answer: answer
+        loader = SimpleNamespace(CDLL=lambda _, library=library: library)
+        monkeypatch.setattr(cuda_aware, "ctypes", loader)
+        with cp.standin.readable_pointers(), commlib.init("mpi", timeout=60) as comm, own_gpu(comm):
+            peer, before = 1 - comm.rank, cp.standin.counts["to_host"]
+            comm.send([late(values(comm.rank, n)) for n in (3, 5, LARGE)], peer)
+            got = comm.recv(peer)
+            assert (cp.standin.counts["to_host"] == before) == (answer == 1)
+            same(got[1], values(peer, 5))
+            same(got[2], values(peer))
+            same(comm.all_reduce(got[2]), values(0) + values(1))
+
+
+@pytest.mark.parametrize("call", ["channel", "all_reduce"])
+@pytest.mark.ranks(2, backends=DIRECT, deadline=120)
+def test_a_stuck_transfer_raises_before_its_data_can_be_read(comm, call):
+    x = cp.zeros(LARGE, "f4")
+    channel = comm.recv_channel(0) if comm.rank else comm.send_channel(1, like=x)
+    comm.barrier()
+    if comm.rank == 0:
+        with pytest.raises(commlib.PeerError, match="unfinished on the GPU"):
+            comm.recv(1)
+        return
+    comm._session.engine.timeout = 0.3  # init itself needs longer
+    with pytest.raises(commlib.CommTimeout, match="unfinished on the GPU.*undefined"):
+        got = channel.recv() if call == "channel" else comm.all_reduce(x, check=False)
+        got.get()
+    with pytest.raises(commlib.CommTimeout):
+        comm.send(x, 0)
+    cp.cuda.get_current_stream().synchronize()  # the abort has freed it
+
+
+@standin_only
+@pytest.mark.parametrize("ends_early", [False, True])
+@pytest.mark.ranks(2, backends=["nccl"], deadline=120)
+def test_an_nccl_error_fails_every_rank_and_aborts_every_link(ends_early):
+    links = cp.standin.open_communicators()
+    with commlib.init("nccl", timeout=60) as comm:
+        x = cp.asarray(values(0))
+        comm.barrier()
+        with pytest.raises(commlib.PeerError, match="failed on the GPU.*NCCL"):
+            if comm.rank == 0:
+                comm.send(x, 1)
+                comm.recv(1)
+            cp.standin.break_nccl(ends_early)
+            with side_stream():
+                comm.all_reduce(x, check=False)  # so that two links are stuck at once
+            comm.recv(0)
+            wait_for_the_error()
+        with pytest.raises(commlib.PeerError):
+            comm.barrier()
+    assert cp.standin.open_communicators() <= links
+
+
+@pytest.mark.ranks(2, backends=DIRECT, deadline=120)
+def test_a_peers_failure_interrupts_a_replay(comm):
+    stream, graphs = side_stream(), []
+    with stream:
+        x = comm.all_reduce(cp.ones(3, "f4"), check=False)
+        x.get()
+    with capture(stream, graphs):
+        comm.all_reduce(x, out=x, check=False)
+    if comm.rank == 0:
+        comm.recv(1)
+        graphs.clear()
+        with pytest.raises(KeyError), comm:
+            raise KeyError("no such batch")
+        return
+    with pytest.raises(commlib.PeerError, match="no such batch"), stream:
+        graphs[0].launch()
+        comm.send(None, 0)
+        x.get()
+    stream.synchronize()
+
+
+@pytest.mark.ranks(2, backends=ANY, deadline=120)
+def test_close_delivers_what_is_in_flight(request):
+    def exchange(comm):
+        peer = 1 - comm.rank
+        comm.isend(late(values(9)), peer, tag=1)  # nobody receives it
+        comm.isend([cp.asarray(values(comm.rank, n)) for n in (3, 5, LARGE)], peer)
+        comm.send(values(comm.rank), peer)
+        receives = [comm.irecv(peer), comm.irecv(peer, framework="cupy")]
+        busy(0.5)  # the deliveries come after the close
+        return commlib.wait_all(receives)
+
+    cp.cuda  # noqa: B018
+    with commlib.init(request.getfixturevalue("_commlib_world").backend, timeout=60) as comm:
+        peer, device = 1 - comm.rank, own_gpu(comm)
+        with device, forbid("synchronize"):
+            arrays, uploaded = exchange(comm)
+    del comm
+    gc.collect()
+    with device:
+        same(uploaded, values(peer))
+        for array, n in zip(arrays, (3, 5, LARGE), strict=True):
+            same(array, values(peer, n))
+
+
+@pytest.mark.job
+def test_a_job_that_exits_without_closing_delivers_its_sends(tmp_path):
+    source = """
+        import commlib, cupy
+        comm = commlib.init("nccl", timeout=60)
+        if comm.rank == 0:
+            comm.isend(cupy.ones(100_000), 1)
+        else:
+            print("sum", float(comm.recv(0).sum()))
+    """
+    result = jobs.run(jobs.under_mpirun(2, jobs.script(tmp_path, source)))
+    assert result.code == 0 and "sum 100000.0" in result.output, result.output
+    assert "Traceback" not in result.output
