@@ -9,6 +9,7 @@ from time import monotonic
 from types import TracebackType
 from typing import Any, Self
 
+from commlib.arrays.runtime import StreamHandle
 from commlib.collectives import groups
 from commlib.collectives.agreement import Refused
 from commlib.collectives.broadcast import Barrier, Broadcast
@@ -187,7 +188,8 @@ class Communicator:
         handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
         if handle is not None and (type(handle) is not int or handle < 0):
             raise UsageError(f"stream must be torch's, CuPy's or a raw handle, not {stream!r}")
-        return self._endpoint.using(handle, bool(direct))
+        chosen = None if handle is None else StreamHandle(handle, stream)
+        return self._endpoint.using(chosen, bool(direct))
 
     def barrier(self, *, timeout: float | None = None) -> None:
         self._run("barrier", timeout, Barrier)

@@ -83,12 +83,11 @@ def _checked(values: Mapping[Any, Any], source: str) -> dict[str, Any]:
 def _table(document: Any, source: str) -> dict[str, Any]:
     """The keys at the top, or in a `commlib` table of a file that holds other things too."""
     if isinstance(document, Mapping) and "commlib" in document:
-        if stray := [key for key in _KEYS if key in document and key.endswith("backend")]:
-            if stray[0] not in (document["commlib"] or ()):
-                raise ConfigError(
-                    f"{source}: {stray[0]} stands outside the commlib table; move it inside, or "
-                    "set it there too if the outer one is not commlib's"
-                )
+        if "backend" in document and "backend" not in (document["commlib"] or ()):
+            raise ConfigError(
+                f"{source}: backend stands outside the commlib table; move it inside, or set it "
+                "there too if the outer one is not commlib's"
+            )
         document = document["commlib"]
     if document is not None and not isinstance(document, Mapping):
         raise ConfigError(f"{source}: expected keys and values, not a {type(document).__name__}")

@@ -29,6 +29,7 @@ class Session:
         self._groups: dict[int, Group] = {}
         self._lock = threading.RLock()
         engine.on_leave = self._stop_short_path
+        engine.entered = self._entered
         engine.on_failure = self._flush_trace
         self._background = Background(engine, self._flush_trace)
         OPEN.append(self)
@@ -45,6 +46,10 @@ class Session:
     def _stop_short_path(self, group: int) -> None:
         if (known := self._groups.get(group)) is not None:
             known.endpoint.ready_links.clear()
+
+    def _entered(self, group: int) -> int:
+        known = self._groups.get(group) if group else self.whole
+        return 0 if known is None else known.started
 
     def add_group(self, number: int, members: tuple[int, ...]) -> Group:
         endpoint = Endpoint(self.engine, number, members, self.trace, self.whole.endpoint)

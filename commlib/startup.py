@@ -64,7 +64,7 @@ def _start(name: str, host: str, settings: Config, here: Launch, group: object) 
     device = None if settings.device is None else parse_device(settings.device)
     folder = ""
     if group is None and here.one_host and here.world_size > 1:
-        job_name = os.environ.get("PMIX_NAMESPACE") or os.getppid()
+        job_name = os.environ.get("COMMLIB_JOB") or os.environ.get("PMIX_NAMESPACE") or os.getppid()
         folder = os.path.join(tempfile.gettempdir(), f"commlib-{job_name}-{next(_starts)}")
 
     def start_host() -> P2PBackend:

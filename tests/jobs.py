@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -66,3 +67,21 @@ def script(folder, source, name="job.py"):
     path = folder / name
     path.write_text(textwrap.dedent(source))
     return path
+
+
+def free_ports(count):
+    """Below the range that the kernel hands out, so that no connection takes one meanwhile."""
+    ports = []
+    for port in range(10_000 + os.getpid() % 200 * 100, 32_000):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.append(port)
+        if len(ports) == count:
+            return ports
+    raise OSError("no free ports")
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False

@@ -2,13 +2,29 @@
 
 from __future__ import annotations
 
+import os
 import sys
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
 from commlib.errors import BackendUnavailable, ConfigError
 from commlib.protocol import Job, P2PBackend
+
+# Ranks of one host share memory, yet MPI libraries would listen on every network interface.
+_LOOPBACK_ONLY = {"UCX_NET_DEVICES": "lo", "FI_TCP_IFACE": "lo", "OMPI_MCA_btl": "^tcp,openib"}
+
+
+@contextmanager
+def _defaults(variables: dict[str, str]) -> Iterator[None]:
+    added = {name: value for name, value in variables.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
 
 
 def world(job: Job) -> Any:
@@ -16,10 +32,12 @@ def world(job: Job) -> Any:
     if job.world_size > 1 and job.launcher in ("torchrun", "threads"):
         raise ConfigError(f"backend 'mpi' needs mpirun or srun, but ranks come from {job.launcher}")
     try:
-        with nullcontext() if "mpi4py.MPI" in sys.modules else job.watchdog("starting MPI"):
-            mpi = import_module("mpi4py.MPI")
-            if not mpi.Is_initialized():
-                mpi.Init_thread()
+        mpi: Any = sys.modules.get("mpi4py.MPI")
+        if mpi is None or not mpi.Is_initialized():
+            with job.watchdog("starting MPI"), _defaults(_LOOPBACK_ONLY if job.one_host else {}):
+                mpi = import_module("mpi4py.MPI")
+                if not mpi.Is_initialized():
+                    mpi.Init_thread()
     except (ImportError, RuntimeError) as error:
         raise BackendUnavailable(
             f"MPI cannot start here ({str(error).splitlines()[0]}). Install commlib's mpi extra, "

@@ -7,6 +7,7 @@ import os
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -19,7 +20,7 @@ from commlib_backends.torch_distributed.waiters import FOREVER, Waiters, Waiting
 from commlib.errors import PeerError
 from commlib.protocol import ANY_SOURCE, LANES, Bytes, Job
 
-_JOIN_SECONDS = 2.0
+_JOIN_SECONDS = 1.0
 _DTYPES = ("int8", "uint8", "int32", "int64", "float32", "float64")
 _BACKENDS: weakref.WeakSet[GlooBackend] = weakref.WeakSet()
 
@@ -101,23 +102,21 @@ class GlooBackend:
         return self._waiters.add(work, (src, lane))
 
     def open_collectives(self, members: Sequence[int], name: str) -> GlooCollectives:
-        group = _connect(self._meeting, name, members.index(self.rank), len(members))
+        # A store's client serves one wait at a time, and groups may open in any order.
+        meeting = replace(self._meeting, store=self._meeting.store.clone())
+        group = _connect(meeting, name, members.index(self.rank), len(members))
         return GlooCollectives(group, self._waiters, self._collectives)
 
     def close(self) -> None:
         groups = [self._group, *(each.group for each in self._collectives)]
         for group in groups:
             _disconnect(group)
-        if self.world_size > 1:
-            self._free_any_source()
+        # Nothing frees an any-source receive, which is left if a peer died before any contact.
         if not self._waiters.stop(_JOIN_SECONDS):
             _never_free(groups)
         self._collectives.clear()
         del self._group
         _BACKENDS.discard(self)
-
-    def _free_any_source(self) -> None:
-        pass
 
     def abort(self, reason: str) -> None:
         self.close()

@@ -6,21 +6,21 @@ in. Ranks can attach notes, which reach everyone; small collectives need nothing
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from hashlib import blake2b
 from itertools import zip_longest
 from typing import Any
 
 import msgspec
 
-from commlib.collectives.task import Refusal, Steps, Task
+from commlib.collectives.task import Refusal, Steps, Task, name_ranks
 from commlib.errors import MismatchError, ProtocolError
 from commlib.messaging.site import Site
 from commlib.wire.scalars import DECODE_ERRORS, encode
 
 Notes = dict[int, bytes]  # by rank
 
-_decode_round = msgspec.msgpack.Decoder(tuple[bytes, Notes]).decode
+_decode_round = msgspec.msgpack.Decoder(tuple[bytes, Notes, int]).decode
 _DISCORD = b""
 
 
@@ -42,18 +42,18 @@ def decoded(decode: Callable[[bytes], Any], data: bytes) -> Any:
 def _spread(task: Task, digest: bytes, note: bytes | None) -> Steps[tuple[bytes, Notes]]:
     rank, size = task.rank, task.size
     notes = {} if note is None else {rank: note}
-    distance = 1
+    horizon, distance = task.endpoint.engine.gpu.order.horizon(), 1
     while distance < size:
         # In the last round the peer lacks only some of what this rank has.
         fresh = {r: n for r, n in notes.items() if (rank - r) % size < size - distance}
-        send = task.send(encode((digest, fresh)), rank + distance)
-        task.certain = distance == 1
+        send = task.send(encode((digest, fresh, horizon)), rank + distance)
         _, reply = yield [send, task.receive(rank - distance)]
-        task.certain = False
-        theirs, their_notes = decoded(_decode_round, reply)
+        theirs, their_notes, their_horizon = decoded(_decode_round, reply)
+        horizon = max(horizon, their_horizon)
         notes |= their_notes
         digest = digest if digest == theirs else _DISCORD
         distance *= 2
+    task.horizon = horizon
     return digest, notes
 
 
@@ -98,13 +98,7 @@ def _who_passed_what(texts: Notes) -> str:
     )
     report = ""
     for ranks, own, differing in list(zip(groups.values(), lines, first))[:16]:
-        report += f"\n  {_ranks(ranks)}: {own[0]}" + (
+        report += f"\n  {name_ranks(ranks)}: {own[0]}" + (
             "" if differing == own[0] else f" with {differing}"
         )
     return report
-
-
-def _ranks(ranks: Iterable[int]) -> str:
-    listed = [str(rank) for rank in ranks]
-    shown = ", ".join(listed[:8]) + (f" and {len(listed) - 8} more" if len(listed) > 8 else "")
-    return f"rank{'s' * (len(listed) > 1)} {shown}"

@@ -8,23 +8,30 @@ A collective has three phases. *Preparing* runs in the caller and may refuse an 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from time import monotonic
 from typing import Any, Protocol, TypeVar
 
 from commlib.errors import CommError, CommTimeout, MismatchError, PeerError, UsageError
 from commlib.messaging.endpoint import Endpoint
+from commlib.messaging.gpu_order import OPEN_ENDED
 from commlib.messaging.landing import Wanted
 from commlib.messaging.operations import MAX_TAG, Flight, Operation, Receive, Send
 from commlib.messaging.parcel import Parcel
 from commlib.messaging.site import Site
 from commlib.protocol import DeviceCollectives, HostCollectives, Transfer
+from commlib.wire.frames import RollCall
 from commlib.wire.tree import Flat
 
 T = TypeVar("T")
 Steps = Generator[list[Operation], list[Any], T]
 
-_HEARSAY_SECONDS = 0.3
+_ROLL_CALL_SECONDS = 0.5
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{more}"
 
 
 class Collective(Protocol):
@@ -89,8 +96,8 @@ class Task(Operation):
         super().__init__(group.endpoint, call)
         self.group = group
         self.rank, self.size = self.endpoint.rank, len(self.endpoint.members)
-        self.certain = False  # whether the awaited peer is known not to have entered
         self.refusal: Exception | None = None
+        self.horizon = OPEN_ENDED  # until the ranks have agreed; see gpu_order
         self._collective = collective
         self._number = group.started
         self._key = (self.endpoint.group, MAX_TAG + 1 + self._number % MAX_TAG)
@@ -198,10 +205,8 @@ class Task(Operation):
 
     def awaited(self) -> str:
         links = {op.link for op in self._waiting or () if not op.finished and op.link is not None}
-        ranks = ", ".join(map(str, sorted(map(self.endpoint.rank_of, links))))
-        if self.certain:
-            return f"Rank {ranks} has not entered it. "
-        return f"It is waiting for rank {ranks}. " if ranks else ""
+        ranks = sorted(map(self.endpoint.rank_of, links))
+        return f"It is waiting for {name_ranks(ranks)}. " if ranks else ""
 
     def result(self, site: Site | None) -> Any:
         return self._collective.finish(site)
@@ -224,22 +229,35 @@ class Task(Operation):
             raise
         finally:
             endpoint.wait_seconds += monotonic() - start
-        if not in_time and (error := self._timeout(seconds)) is not None:
+        if not in_time:
+            error = endpoint.timeout_error(self, seconds, "The communicator has failed.")
+            first, _, rest = str(error).partition("\n")
+            error = CommTimeout(f"{first}{self._roll_call()}\n{rest}")
             engine.fail_now(error)
             raise error
         return endpoint.outcome(self, None)
 
-    def _timeout(self, seconds: float) -> CommTimeout | None:
-        engine = self.endpoint.engine
-        error = self.endpoint.timeout_error(self, seconds, "The communicator has failed.")
-        if not self.certain:
-            # The awaited rank may itself be waiting. The one that knows for whom will say so.
-            try:
-                if engine.wait(self.advance, monotonic() + _HEARSAY_SECONDS):
-                    return None
-            except PeerError as heard:
-                return CommTimeout(f"{error}\nMeanwhile, {heard}")
-        return error
+    def _roll_call(self) -> str:
+        """The awaited rank may itself be waiting, so ask every member where it is."""
+        endpoint, engine = self.endpoint, self.endpoint.engine
+        with engine.lock:
+            links = list(endpoint.other_links())
+            for link in links:
+                link.answer = None
+                engine.attempt(link, link.tell, RollCall(endpoint.group))
+        try:
+            engine.wait(
+                lambda: all(link.answer for link in links), monotonic() + _ROLL_CALL_SECONDS
+            )
+        except CommError as heard:
+            return f"\nMeanwhile, {heard}"
+        counts = {endpoint.rank_of(link): link.answer and link.answer.entered for link in links}
+        silent = [rank for rank, count in counts.items() if count is None]
+        absent = [
+            r for r, count in counts.items() if isinstance(count, int) and count <= self._number
+        ]
+        findings = ((absent, "Not in this collective"), (silent, "Stopped or cut off"))
+        return "".join(f"\n{what}: {name_ranks(ranks)}." for ranks, what in findings if ranks)
 
     def detach(self) -> None:
         """Leaves the exchange to whichever thread drives the engine."""

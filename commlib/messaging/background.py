@@ -9,7 +9,6 @@ from time import monotonic
 from commlib.arrays import memory
 from commlib.errors import CommError
 from commlib.messaging.engine import Engine
-from commlib.messaging.gpu import allow_calls_during_capture
 
 _TICK = 0.001
 _LONGEST_NAP = 0.02
@@ -41,9 +40,9 @@ class Background:
                 tidied = now
                 memory.trim()
                 self._housekeeping()
-            if not prepared and engine.gpu.busy():
+            if not prepared and engine.gpu.in_use:
                 prepared = True
-                allow_calls_during_capture()
+                engine.gpu.prepare_thread()
             # A caller that is making calls drives the engine itself, and would only be slowed.
             calling = calls != engine.calls
             if calling:

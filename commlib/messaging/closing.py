@@ -107,7 +107,7 @@ def say_goodbye(root: Endpoint, reason: str) -> None:
         return
     deadline = monotonic() + engine.timeout
     engine.step()
-    if engine.failure is not None and not _sends(engine):
+    if engine.failure is not None and not (_sends(engine) or engine.gpu.spoilt):
         return
     lost = _drain(root, deadline)
     with engine.lock:

@@ -23,7 +23,7 @@ from commlib.messaging.matching import Intake, Matcher, Message
 from commlib.messaging.operations import Receive, Send
 from commlib.protocol import ANY_SOURCE, P2PBackend, Transfer
 from commlib.wire import frames
-from commlib.wire.frames import Credit, Envelope, Goodbye, Key, Leave, Stamp
+from commlib.wire.frames import Credit, Envelope, Goodbye, Key, Leave, RollCall, Stamp
 
 _FRAMES_PER_SWEEP = 64
 _YIELD_SECONDS = 0.002  # a waiter yields for this long, and then sleeps
@@ -74,6 +74,7 @@ class Engine:
         self.failure: CommError | None = None
         self.closing = False  # no more messages are wanted
         self.on_leave: Callable[[int], None] = lambda group: None
+        self.entered: Callable[[int], int] = lambda group: 0  # how many collectives
         self.on_failure: Callable[[], None] = lambda: None
 
         self.waiters: list[int] = []  # threads in `wait`
@@ -239,6 +240,11 @@ class Engine:
             link.credit += frame.nbytes
         elif isinstance(frame, Stamp):
             self.gpu.order.hear(link, frame)
+        elif isinstance(frame, RollCall):
+            if frame.entered is None:
+                link.tell(RollCall(frame.group, self.entered(frame.group)))
+            else:
+                link.answer = frame
         elif isinstance(frame, Leave):
             departures = self.departures.setdefault(frame.group, Departures())
             departures.collectives[link.rank] = frame.collectives

@@ -18,7 +18,7 @@ import numpy as np
 from commlib.errors import ProtocolError
 from commlib.protocol import MAX_TRANSFER, P2PBackend, Transfer
 from commlib.wire import frames
-from commlib.wire.frames import FRAME_BYTES, Control, Credit, Goodbye, Key
+from commlib.wire.frames import FRAME_BYTES, Control, Credit, Goodbye, Key, RollCall
 
 if TYPE_CHECKING:
     from commlib.messaging.matching import Message
@@ -64,6 +64,7 @@ class Link:
         self.said_goodbye = False
         self.goodbye: Goodbye | None = None
         self.broken = False
+        self.answer: RollCall | None = None
 
         self.buffer = np.empty(FRAME_BYTES, np.uint8).data
         self.arrival: Transfer | None = None  # posted again at the next poll, off the short path

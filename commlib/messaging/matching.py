@@ -87,7 +87,10 @@ class Intake:
         engine.start(self, sum(envelope.layout.host_sizes))
 
     def advance(self) -> bool:
-        if reap(self.transfers) and (self.slot is None or self.slot.event is not None):
+        slot = self.slot
+        if slot is not None and slot.cancelled and self.receive is None:
+            return reap(self.transfers)
+        if reap(self.transfers) and (slot is None or slot.event is not None):
             self.finished = True
             if self.receive is not None:
                 self.receive.end()

@@ -245,7 +245,7 @@ class Receive(Operation):
             assert intake.slot.event is not None
             self._landing.enter_streams(site)
             site.hold(intake.slot.event)
-            intake.slot.hand_over()
+            intake.slot.hand_over(site.thread)
         result = self._landing.deliver(self._inline, intake.host, intake.spans, scalars, site)
         intake.host, intake.spans = [], []
         return result

@@ -1,4 +1,4 @@
-"""Ranks that outlive a test: copies of this pytest under mpirun, which run the tests they are told."""
+"""Ranks that outlive a test: copies of this pytest under mpirun, which run tests on request."""
 
 from __future__ import annotations
 

@@ -73,7 +73,14 @@ class Stamp(Control, tag=3):
     final: bool
 
 
-AnyControl = Credit | Leave | Goodbye | Stamp
+class RollCall(Control, tag=4):
+    """After a collective's timeout: how many has the peer entered in this group?"""
+
+    group: Count
+    entered: Count | None = None  # None asks
+
+
+AnyControl = Credit | Leave | Goodbye | Stamp | RollCall
 _decode_control = msgspec.msgpack.Decoder(AnyControl).decode
 
 

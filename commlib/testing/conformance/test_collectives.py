@@ -1,0 +1,244 @@
+"""Every collective against NumPy, on seeded random inputs that each rank can make for all."""
+
+from functools import reduce
+
+import numpy as np
+import pytest
+
+import commlib
+from commlib.testing.conformance.samples import DTYPES, MIB, assert_same, noise, tree
+
+UFUNCS = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum, "mean": np.add}
+
+
+def is_float(dtype):
+    return "float" in dtype.name
+
+
+def ops_for(dtype):
+    if dtype.kind == "c":
+        return ["sum", "prod", "mean"]
+    return list(UFUNCS) if is_float(dtype) else ["sum", "prod", "min", "max"]
+
+
+def operands(seed, ranks, shape, dtype):
+    """Integers use all their bits. Floats are small and whole, so no order of summing rounds."""
+    if dtype.kind in "biu":
+        return [noise([seed, rank], shape, dtype) for rank in range(ranks)]
+    real, imaginary = np.random.default_rng(seed).integers(-3, 4, (2, ranks, *shape))
+    values = real + 1j * imaginary if dtype.kind == "c" else real.astype(np.float32)
+    return [np.asarray(value).astype(dtype) for value in values]
+
+
+def expected(arrays, op):
+    dtype = arrays[0].dtype
+    work = np.float32 if is_float(dtype) and dtype.itemsize < 4 else dtype
+    with np.errstate(all="ignore"):
+        total = reduce(UFUNCS[op], [array.astype(work) for array in arrays])
+        return np.asarray(total / len(arrays) if op == "mean" else total).astype(dtype)
+
+
+def assert_equal(got, want):
+    assert (type(got), got.dtype, got.shape) == (np.ndarray, want.dtype, want.shape)
+    wide = np.float32 if is_float(want.dtype) and want.itemsize < 4 else want.dtype
+    np.testing.assert_array_equal(got.astype(wide), want.astype(wide), err_msg=str(want.dtype))
+
+
+@pytest.mark.ranks(1, 2, 3, 4)
+def test_reductions_give_numpys_answer(comm):
+    rank, size, rng = comm.rank, comm.world_size, np.random.default_rng(0)
+    for op in UFUNCS:
+        dtypes = [dtype for dtype in DTYPES if op in ops_for(dtype)]
+        shapes = [[(), (0, 3), (37,), (5, 7)][rng.integers(4)] for _ in dtypes] + [(9,)] * len(
+            dtypes
+        )
+        cases = [operands(i, size, *case) for i, case in enumerate(zip(shapes, dtypes * 2))]
+        mine, root = [case[rank] for case in cases], int(rng.integers(size))
+        before = [array.copy() for array in mine]
+        at_root = comm.reduce(mine, op=op, root=root)
+        assert (at_root is None) == (rank != root)
+        for results in filter(None, (comm.all_reduce(mine, op=op), at_root)):
+            for got, case in zip(results, cases, strict=True):
+                assert_equal(got, expected(case, op))
+        assert_same(mine, before)
+    for seed, dtype in enumerate(DTYPES):
+        op, dim = rng.choice(ops_for(dtype)), int(rng.integers(-2, 2))
+        case = operands(seed, size, tuple(rng.integers(0, 7, 2)), dtype)
+        want = np.array_split(expected(case, op), size, dim)[rank]
+        assert_equal(comm.reduce_scatter(case[rank], op=str(op), dim=dim), want)
+
+
+@pytest.mark.ranks(2, 3)
+def test_large_strided_and_in_place_reductions(comm):
+    rank, size = comm.rank, comm.world_size
+    for name, op in [
+        ("float32", "sum"),
+        ("float16", "mean"),
+        ("float64", "max"),
+        ("uint64", "min"),
+    ]:
+        for rows in (5, 600_001):
+            case = operands(1, size, (rows, 2), np.dtype(name))
+            want, table = expected(case, op), case[rank].copy()
+            assert_equal(comm.all_reduce(table, op=op), want)
+            assert_equal(comm.reduce_scatter(table, op=op), np.array_split(want, size)[rank])
+            column = table[:, 1]
+            assert comm.all_reduce(column, op=op, out=column) is column
+            assert_equal(table, np.stack([case[rank][:, 0], want[:, 1]], axis=1))
+            table = case[rank].copy()
+            comm.all_reduce(table, op=op, out=table, check=False)
+            assert_equal(table, want)
+
+
+@pytest.mark.ranks(3, 4)
+def test_every_rank_gets_the_same_bits(comm):
+    size = comm.world_size
+    for length in (1000, 300_000):
+        case = np.random.default_rng(1).standard_normal((size, length), np.float32)
+        case[:, 0] = [0.0, -0.0, 0.0, -0.0][:size]
+        case[1, 1] = np.nan
+        for op in ("sum", "max", "min"):
+            got = comm.all_reduce(case[comm.rank], op=op)
+            np.testing.assert_allclose(got, expected(list(case), op), atol=1e-5)
+            assert_same(comm.all_gather(got), [got] * size)
+
+
+@pytest.mark.ranks(1, 3)
+def test_trees_and_numbers_reduce(comm):
+    rank, size = comm.rank, comm.world_size
+    tied = np.full(MIB // 4, 1.0)
+    obj = {"loss": 0.5 * rank, "n": 2**70, "ok": rank == 0, "none": None, "f": np.float32(2)}
+    obj |= {"tied": [tied, tied], "w": (np.ones(2), np.ones(2, np.int8))}
+    if rank == 1:
+        obj = dict(reversed(obj.items()))
+    want = {"loss": 0.25 * size * (size - 1), "n": size * 2**70, "ok": True, "none": None}
+    want |= {"f": np.float32(2 * size), "tied": [tied * size] * 2}
+    want["w"] = (np.full(2, float(size)), np.full(2, size, np.int8))
+    for got in (comm.all_reduce(obj), comm.all_reduce(obj, out=obj)):
+        assert list(got) == list(obj)
+        assert_same({key: got[key] for key in want}, want)
+    assert comm.all_reduce(rank, op="max") == size - 1
+    assert comm.all_reduce(float(rank), op="mean") == (size - 1) / 2
+
+
+@pytest.mark.ranks(1, 3)
+def test_iall_reduce_keeps_its_place_and_needs_no_wait(comm):
+    size, out = comm.world_size, np.zeros(MIB)
+    first = comm.iall_reduce(np.ones(3))
+    comm.iall_reduce(np.ones(MIB), op="max", out=out)
+    third = comm.iall_reduce({"n": 1})
+    if size > 1 and comm.rank == 0:
+        assert third.wait() == {"n": size}
+        comm.send("reduced", 1)
+    elif comm.rank == 1:
+        assert comm.recv(0) == "reduced"
+    assert comm.all_reduce(2) == 2 * size
+    assert_same(commlib.wait_all([third, first]), [{"n": size}, np.full(3, float(size))])
+    comm.close()
+    assert (out == 1).all()
+
+
+@pytest.mark.ranks(1, 2, 3, 4)
+def test_moving_any_messages(comm):
+    rank, ranks = comm.rank, range(comm.world_size)
+    for seed in range(10):
+        root = seed % comm.world_size
+
+        def message(*place, seed=seed):
+            return tree([seed, *place], largest=400_000 if seed % 2 else 100)
+
+        everyone = [message(r) for r in ranks]
+        assert_same(comm.all_gather(message(rank)), everyone)
+        assert_same(comm.gather(message(rank), root=root), everyone if rank == root else None)
+        assert_same(comm.scatter(everyone if rank == root else None, root=root), message(rank))
+        assert_same(comm.broadcast(everyone if rank == root else None, root=root), everyone)
+        got = comm.all_to_all([message(rank, r) for r in ranks])
+        assert_same(got, [message(r, rank) for r in ranks])
+    assert_same(comm.all_gather(noise(rank, MIB)), [noise(r, MIB) for r in ranks])
+
+
+@pytest.mark.ranks(1, 2, 3, 4)
+def test_joining_along_any_dim(comm):
+    for dim in (0, 1, 2, -1, -3):
+        for scale in (1, 3000):
+            shapes = [[2, 3, 4] for _ in range(comm.world_size)]
+            for rank, shape in enumerate(shapes):
+                shape[dim] = scale * ((rank + dim) % 3)
+            parts = [noise(r, tuple(shape), np.float32) for r, shape in enumerate(shapes)]
+            want = np.concatenate(parts, dim)
+            assert_same(comm.all_gather(parts[comm.rank], dim=dim), want)
+            got = comm.gather({"x": parts[comm.rank]}, dim=dim)
+            assert_same(got, None if comm.rank else {"x": want})
+
+
+@pytest.mark.ranks(1, 3)
+def test_broadcast_fills_a_state_dict_in_place(comm):
+    def state(seed):
+        tied = noise(seed, (500, 100), np.float32)
+        small = {f"bias{i}": noise([seed, i], 50_000) for i in range(5)}
+        return {"embed": tied, **small, "w": noise(seed, (300, 400), np.int16).T, "head": tied}
+
+    root = comm.world_size - 1
+    for keyword_only in (False, True):
+        mine = state(comm.rank)
+        assert comm.broadcast(None if keyword_only else mine, root=root, out=mine) is mine
+        assert_same(mine, state(root))
+    out = state(9)
+    comm.broadcast(state(root) if comm.rank == root else None, root=root, out=out)
+    assert_same(out, state(root))
+
+
+@pytest.mark.ranks(2, 3)
+def test_ranks_that_disagree_all_raise_and_go_on(comm):
+    odd, x = comm.rank == 1, np.ones(4, np.float32)
+    cases = [
+        (lambda: comm.all_reduce(x[: 3 if odd else 4]), r"float32\[4\]", r"float32\[3\]"),
+        (lambda: comm.all_reduce(x.astype("i4") if odd else x), "float32", "int32"),
+        (lambda: comm.all_reduce({"b" if odd else "a": x}), '"a"', '"b"'),
+        (lambda: comm.all_reduce(x, op="max" if odd else "sum"), "op=sum", "op=max"),
+        (lambda: comm.iall_reduce(x[: 3 if odd else 4]).wait(), r"\[4\]", r"\[3\]"),
+        (lambda: comm.reduce(x, root=int(odd)), "root=0", "root=1"),
+        (lambda: comm.broadcast(out=x, root=int(odd)), "root=0", "root=1"),
+        (lambda: comm.barrier() if odd else comm.all_gather(x), "all_gather", "barrier"),
+        (lambda: comm.all_gather(np.ones((2, 2 + odd)), dim=0), r"\*, 2", r"\*, 3"),
+        (lambda: comm.reduce_scatter(np.ones((2, 2)), dim=int(odd)), "dim=0", "dim=1"),
+        (lambda: comm.split(0) if odd else comm.mesh(a=-1), "mesh", "split"),
+    ]
+    for call, others, own in cases:
+        with pytest.raises(
+            commlib.MismatchError, match=rf"ranks? 0.*{others}.*\n.*rank 1: .*{own}"
+        ):
+            call()
+        assert comm.all_reduce(1) == comm.world_size
+    assert (x == 1).all()
+
+
+@pytest.mark.ranks(3)
+def test_an_argument_refused_on_one_rank_raises_on_all(comm):
+    odd, x, big = comm.rank == 1, np.ones(4), np.full(MIB, comm.rank)
+    cases = [
+        (lambda: comm.all_reduce(object() if odd else x), "object"),
+        (lambda: comm.all_reduce(x, op="avg" if odd else "sum"), "op must be"),
+        (lambda: comm.all_reduce(x, out=np.ones(5) if odd else x), r"float64\[5\]"),
+        (lambda: comm.all_to_all([1] * (2 if odd else 3)), "list of 3"),
+        (lambda: comm.broadcast(None if comm.rank == 2 else x), "not the root"),
+        (lambda: comm.broadcast(out=big[1:] if odd else big), r"out is int64\[1048575\]"),
+        (lambda: comm.scatter(None if comm.rank == 2 else [1, 2, 3]), "not the root"),
+        (lambda: comm.gather(x, root=7 if odd else 0), "root=7"),
+        (lambda: comm.all_gather(x, dim=int(odd)), "no dim=1"),
+        (lambda: comm.barrier(timeout=-1 if odd else None), "timeout must be"),
+        (lambda: comm.split(1.5 if odd else 0), "color must be"),
+    ]
+    for call, text in cases:
+        with pytest.raises(commlib.CommError if odd else commlib.MismatchError, match=text):
+            call()
+    for obj, op, text in [
+        (np.ones(2, int), "mean", "mean"),
+        (3, "mean", "mean"),
+        (np.ones(2, complex), "max", "complex"),
+        ({"name": "x"}, "sum", "name.*str"),
+    ]:
+        with pytest.raises((commlib.UsageError, commlib.UnsupportedType), match=text):
+            comm.all_reduce(obj, op=op)
+    assert (big == comm.rank).all() and (x == 1).all()
+    assert comm.all_reduce(1) == 3

@@ -1,0 +1,106 @@
+"""Two hosts, as network namespaces joined by a virtual cable: working, and then with it cut."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+
+import jobs
+import pytest
+
+from commlib import mpirun
+
+pytestmark = pytest.mark.job
+
+ADDRESSES = ["10.77.0.1", "10.77.0.2"]
+SCRIPT = """
+    import sys, time
+    from pathlib import Path
+    import commlib, numpy as np
+
+    folder = Path(sys.argv[2])
+    comm = commlib.init(sys.argv[1], timeout=60)
+    peer, big = 1 - comm.rank, np.arange(2_000_000)
+    assert (comm.sendrecv({"big": big}, peer, peer)["big"] == big).all()
+    assert (comm.all_reduce(big) == 2 * big).all()
+    comm.barrier()
+    (folder / f"working{comm.rank}").touch()
+    while not (folder / "cut").exists():
+        time.sleep(0.01)
+    try:
+        comm.sendrecv(big, peer, peer, timeout=1)
+    except commlib.CommTimeout as error:
+        (folder / f"error{comm.rank}").write_text(str(error))
+        raise
+"""
+
+
+def ip(*arguments):
+    return subprocess.run(["ip", *arguments], check=True, capture_output=True, text=True).stdout
+
+
+@pytest.fixture
+def hosts():
+    names = [f"commlib-{os.getpid()}-{side}" for side in "ab"]
+    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]]).returncode:
+        pytest.skip("needs the ip command, and the right to make network namespaces")
+    try:
+        ip("netns", "add", names[1])
+        ip(
+            "-n",
+            names[0],
+            "link",
+            "add",
+            "cable",
+            "type",
+            "veth",
+            "peer",
+            "cable",
+            "netns",
+            names[1],
+        )
+        for name, address in zip(names, ADDRESSES):
+            ip("-n", name, "addr", "add", f"{address}/24", "dev", "cable")
+            ip("-n", name, "link", "set", "cable", "up")
+            ip("-n", name, "link", "set", "lo", "up")
+        yield names
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "del", name])
+
+
+def start(backend, hosts, arguments):
+    inside = [["ip", "netns", "exec", host, sys.executable, *arguments] for host in hosts]
+    if backend == "torch":
+        env = {"WORLD_SIZE": "2", "MASTER_ADDR": ADDRESSES[0], "MASTER_PORT": "29500"}
+        env["GLOO_SOCKET_IFNAME"] = "cable"
+        return [jobs.start(command, env | {"RANK": str(r)}) for r, command in enumerate(inside)]
+    launcher = mpirun.command(1)[0]
+    if "HYDRA" not in jobs.run([launcher, "--version"]).output:
+        pytest.skip("only MPICH's launcher reaches ranks in other namespaces")
+    two_hosts = ["-launcher", "fork", "-hosts", "localhost,127.0.0.1"]
+    command = [launcher, *two_hosts, "-n", "1", *inside[0], ":", "-n", "1", *inside[1]]
+    env = {"MPIR_CVAR_NOLOCAL": "1", "UCX_TLS": "tcp", "UCX_NET_DEVICES": "cable"}
+    return [jobs.start(command, env | {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "cable"})]
+
+
+@pytest.mark.parametrize("backend", ["mpi", "torch"])
+def test_working_and_then_cut(backend, hosts, tmp_path):
+    processes = start(backend, hosts, [jobs.script(tmp_path, SCRIPT), backend, tmp_path])
+    try:
+        end = time.monotonic() + 90
+        while len(list(tmp_path.glob("working*"))) < 2 and time.monotonic() < end:
+            if any(process.poll() is not None for process in processes):
+                break
+            time.sleep(0.05)
+        counter = ["cat", "/sys/class/net/cable/statistics/tx_bytes"]
+        crossed = int(ip("netns", "exec", hosts[0], *counter))
+        ip("-n", hosts[1], "link", "set", "cable", "down")
+        (tmp_path / "cut").touch()
+    finally:
+        results = [jobs.finish(process, 60) for process in processes]
+    assert crossed > 16_000_000 and all(result.code for result in results), results
+    for rank in (0, 1):
+        error = (tmp_path / f"error{rank}").read_text()
+        assert f"rank {rank} <- rank {1 - rank}, tag 0: sendrecv timed out after 1 s" in error
