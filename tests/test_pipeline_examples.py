@@ -99,7 +99,7 @@ def test_fine_tuning_on_gpus(comm, example):
     assert comm.rank == 0 or str(outputs[0].device) == comm.device
 
 
-@pytest.mark.ranks(2, backends=PROCESSES, deadline=120)
+@pytest.mark.ranks(2, backends=PROCESSES, deadline=120, device="cpu")
 def test_generate_reports_and_refuses(comm, example, capsys, monkeypatch):
     generate = example("generate")
     assert generate.main(comm, generate.arguments(["--tiny", "--tokens", "4"])) is None
@@ -173,7 +173,7 @@ def test_learner_and_actors_equal_a_replay_in_one_process(comm, example, monkeyp
 @pytest.mark.job
 def test_generate_runs_as_a_script_with_a_config_file(tmp_path):
     config = tmp_path / "commlib.toml"
-    config.write_text('backend = "torch"')
+    config.write_text('backend = "torch"\ndevice = "cpu"')
     command = jobs.under_mpirun(2, EXAMPLES / "generate.py", "--tiny", "--config", config)
     result = jobs.run(command, cwd=tmp_path, deadline=180)
     assert result.code == 0, result.output

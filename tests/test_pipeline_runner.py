@@ -537,3 +537,14 @@ def test_half_precision_stages_give_a_float32_loss_and_norm(comm):
         assert_close(loss, torch.tensor(WIDTH * 7 / 3))
         part.weight.grad.fill_(2**15)  # the norm is past float16's range
         assert_close(runner.grad_norm(), torch.tensor(2.0**17))
+
+
+@pytest.mark.ranks(4, backends=HOST, deadline=90, max_buffered_bytes=0)
+def test_no_schedule_depends_on_buffering(comm):
+    part, whole = Language(comm.rank, 4), language_alone(4)
+    data = text([9000] * 9)
+    expected = sum(token_loss(whole(x), y) * y.numel() for x, y in zip(*data[:2])) / sum(data[2])
+    for schedule in "1f1b", "gpipe":
+        runner = Runner(comm, part, loss=token_loss, schedule=schedule, tied=TIED)
+        assert_close(runner.step(*data), expected)
+    assert_close(runner.evaluate(*data), expected)
