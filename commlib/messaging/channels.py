@@ -17,15 +17,23 @@ import numpy as np
 from commlib.arrays import ADAPTERS
 from commlib.arrays.adapter import show
 from commlib.arrays.dtypes import as_bytes
-from commlib.errors import CommError, MismatchError, PeerError, ProtocolError, UsageError
+from commlib.errors import (
+    CommError,
+    CommTimeout,
+    MismatchError,
+    PeerError,
+    ProtocolError,
+    UsageError,
+)
 from commlib.messaging import quick
 from commlib.messaging.endpoint import Endpoint
 from commlib.messaging.landing import Landing, Wanted
 from commlib.messaging.link import FIRST_CHANNEL_LANE, Link, pieces, reap
-from commlib.messaging.operations import CHANNEL_TAG, Operation
+from commlib.messaging.operations import Operation
 from commlib.messaging.parcel import Parcel, enter_streams
 from commlib.messaging.site import Site
 from commlib.protocol import LANES, Bytes, Span, Transfer
+from commlib.wire.frames import CHANNEL_TAG
 from commlib.wire.header import Layout, layout_of, leaves
 from commlib.wire.scalars import decode_scalars, encode
 from commlib.wire.tree import Flat
@@ -45,6 +53,7 @@ class _Channel:
         # One small host array needs none of the general steps.
         lone = layout.tree == 0 and layout.inline_bytes and not layout.specs[0][3]
         self._spec = layout.specs[0] if lone and endpoint.trace is None else None
+        self._lone_on_gpu = bool(layout.tree == 0 and layout.gpu_sizes and endpoint.trace is None)
 
     def _begin(self, call: str) -> Operation:
         self._endpoint.check()
@@ -90,14 +99,48 @@ class _Channel:
         finally:
             endpoint.wait_seconds += monotonic() - start
 
-    def _on_gpu(self, op: Operation, spans: list[Span], site: Site, seconds: float) -> None:
+    def _move_in_place(self, array: Any, call: str, seconds: float) -> bool:
+        """The short path for one contiguous GPU array. False leaves the call to the general one."""
+        endpoint, gpu, agreed = self._endpoint, self._engine.gpu, self._layout.specs[0]
+        adapter = ADAPTERS.get(type(array))
+        runtime = None if adapter is None else adapter.runtime(None)
+        if adapter is None or runtime is None or not self._link.open or self._engine.departures:
+            return False
+        try:
+            spec = adapter.describe(array)
+        except CommError:
+            return False
+        fits = spec == agreed if self._direction == "out" else spec[1:] == agreed[1:]
+        device = gpu.own_device()
+        if not (fits and runtime.is_flat(array) and adapter.device_of(array) == device):
+            return False
+        site = Site(gpu, endpoint.choice.stream, True)
+        site.use(runtime, device)
+        span = runtime.span(runtime.flat(adapter.lower(array, runtime)))
+        self._on_gpu(call, [span], site, seconds)
+        if self._direction == "out":
+            endpoint.messages_sent += 1
+            endpoint.bytes_sent += span.nbytes
+        else:
+            adapter.changed(array)
+            endpoint.messages_received += 1
+            endpoint.bytes_received += span.nbytes
+        return True
+
+    def _on_gpu(self, call: str, spans: list[Span], site: Site, seconds: float) -> None:
         whole, peer = self._endpoint.whole, self._link.rank
         assert whole.gpu_link is not None
-        if whole.tasks:  # they use the same link, and came first
-            self._engine.wait(lambda: not whole.tasks, monotonic() + seconds)
+        # Collectives that have started use the same link, and came first.
+        if whole.tasks and not self._engine.wait(lambda: not whole.tasks, monotonic() + seconds):
+            self._engine.fail_now(
+                CommTimeout(
+                    f"rank {self._endpoint.rank}: {call} timed out after {seconds:g} s behind an "
+                    "unfinished collective. The communicator has failed."
+                )
+            )
         transfers = [(peer, span) for span in spans]
         sends, receives = (transfers, []) if self._direction == "out" else ([], transfers)
-        what = f"{op.call} with rank {peer}"
+        what = f"{call} with rank {peer}"
         with self._engine.gpu.calling(whole.gpu_link, what, (peer,), site, spans) as stream:
             whole.gpu_link.exchange(sends, receives, stream)
 
@@ -137,6 +180,8 @@ class SendChannel(_Channel):
     def _send(self, obj: Any, seconds: float) -> None:
         endpoint, engine, link, layout = self._endpoint, self._engine, self._link, self._layout
         endpoint.check()
+        if self._lone_on_gpu and self._move_in_place(obj, "channel.send", seconds):
+            return
         site = Site(engine.gpu, endpoint.choice.stream, bool(layout.gpu_sizes))
         call = "a channel with host arrays or scalars" if self._has_lead else None
         parcel = Parcel(Flat(obj), site, engine.limit, call)
@@ -165,7 +210,7 @@ class SendChannel(_Channel):
                 link.channel_sent += 1
             engine.kick()
         if parcel.spans:
-            self._on_gpu(op, parcel.spans, site, seconds)
+            self._on_gpu(op.call, parcel.spans, site, seconds)
         if layout.large:
             self._wait(op, lambda: reap(sending), seconds, False)
         engine.check()
@@ -237,6 +282,8 @@ class RecvChannel(_Channel):
     def _receive(self, out: Any, seconds: float) -> Any:
         endpoint, engine, link, layout = self._endpoint, self._engine, self._link, self._layout
         endpoint.check()
+        if self._lone_on_gpu and self._move_in_place(out, "channel.recv", seconds):
+            return out
         site = endpoint.site()
         try:
             landing = Landing(layout, Wanted(out), site)
@@ -266,7 +313,7 @@ class RecvChannel(_Channel):
             raise error
         if spans:
             landing.enter_streams(site)
-            self._on_gpu(op, spans, site, seconds)
+            self._on_gpu(op.call, spans, site, seconds)
         if host:
             self._wait(op, lambda: reap(transfers), seconds, False)
         endpoint.messages_received += 1

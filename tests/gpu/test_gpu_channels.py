@@ -52,6 +52,23 @@ def test_channels_carry_gpu_arrays_alone_and_in_mixed_trees(comm):
                     assert (got[3] == values(step)).all() and got[4] == step
 
 
+@pytest.mark.ranks(2, backends=ANY, deadline=120)
+def test_a_channel_of_one_array_takes_any_layout(comm):
+    with own_gpu(comm), side_stream():
+        channel = open_channel(comm, cp.zeros(LARGE, "f4"))
+        for step in range(4):
+            column, whole = cp.zeros((LARGE, 2), "f4")[:, 1], cp.zeros(LARGE, "f4")
+            move = channel.recv if comm.rank else channel.send
+            with pytest.raises(commlib.MismatchError, match="Nothing was"):
+                move(cp.zeros(LARGE, "i4"))
+            array = column if (step >> comm.rank) & 1 else whole
+            array[...] = late(values(step + 9 * comm.rank))
+            assert move(array) is (array if comm.rank else None)
+            same(array, values(step))
+    stats = comm.stats()
+    assert (stats.bytes_received if comm.rank else stats.bytes_sent) >= 4 * 4 * LARGE
+
+
 @pytest.mark.ranks(2, backends=DIRECT, deadline=120)
 def test_a_gpu_channel_needs_neither_the_stream_nor_the_peers_host(comm):
     arrays = [cp.asarray(values(comm.rank, n)) for n in LENGTHS]

@@ -198,3 +198,12 @@ def test_a_job_that_exits_without_closing_delivers_its_sends(tmp_path):
     result = jobs.run(jobs.under_mpirun(2, jobs.script(tmp_path, source)))
     assert result.code == 0 and "sum 100000.0" in result.output, result.output
     assert "Traceback" not in result.output
+
+
+@pytest.mark.job
+def test_the_benchmark_runs_and_calls_the_standin_no_measurement():
+    tiny = ["--kib", "1", "--rounds", "1", "--trips", "1"]
+    result = jobs.run(jobs.under_mpirun(2, jobs.ROOT / "benchmarks" / "gpu.py", *tiny))
+    assert result.code == 0 and "| 1 KiB |" in result.output, result.output
+    assert ("No measurement" in result.output) != REAL
+    assert ("(met)" in result.output or "(missed)" in result.output) == REAL
