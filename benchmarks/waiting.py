@@ -27,19 +27,15 @@ def microseconds(timing):
 
 def imports():
     def once(module):
-        code = (
-            f"import time; t = time.perf_counter(); import {module}; print(time.perf_counter()-t)"
-        )
-        return float(subprocess.check_output([sys.executable, "-c", code]))
+        code = f"from time import time; t = time(); import {module}; print(time() - t)"
+        return float(subprocess.check_output([sys.executable, "-c", code], env=env))
 
-    pairs = [(once("commlib"), once("numpy")) for _ in range(9)]
-    ours, numpy = (statistics.median(times) * 1e3 for times in zip(*pairs))
-    row(
-        "`import commlib` (goal: under 250 ms)",
-        "",
-        f"{ours:.0f} ms",
-        f"NumPy alone: {numpy:.0f} ms",
-    )
+    # An installed package has its bytecode, so the first pair, which writes it, is left out.
+    with tempfile.TemporaryDirectory() as cache:
+        env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
+        pairs = [(once("commlib"), once("numpy")) for _ in range(8)][1:]
+    ours, numpy = (f"{statistics.median(times) * 1e3:.0f} ms" for times in zip(*pairs))
+    row("`import commlib` (goal: under 250 ms)", "", ours, f"NumPy alone: {numpy}")
 
 
 def raw_calls(comm, field):
