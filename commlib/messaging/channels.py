@@ -309,8 +309,8 @@ class RecvChannel(_Channel):
             length = int.from_bytes(self._lead[start - 4 : start], "little")
             scalars = decode_scalars(self._lead[start : start + length], layout.scalar_count)
         elif (reason := endpoint.departure(link)) is not None:
-            op.end(error := PeerError(f"{op}: no message will come, as {reason}"))
-            raise error
+            op.end(gone := PeerError(f"{op}: no message will come, as {reason}"))
+            raise gone
         if spans:
             landing.enter_streams(site)
             self._on_gpu(op.call, spans, site, seconds)

@@ -347,7 +347,8 @@ def _raise_in(thread: int, error: CommError) -> None:
     def explain(self: CommError) -> None:
         CommError.__init__(self, text)
 
-    kind = type(type(error).__name__, (type(error),), {"__init__": explain})
+    base = type(error)
+    kind = type(base.__name__, (base,), {"__init__": explain, "__module__": base.__module__})
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(kind))
 
 

@@ -132,3 +132,7 @@ def capture(stream, graphs):
 
 def side_stream():
     return cp.cuda.Stream(non_blocking=True)
+
+
+def swap(comm, obj, **options):
+    return comm.sendrecv(obj, 1 - comm.rank, 1 - comm.rank, **options)

@@ -14,16 +14,13 @@ from devices import (
     real_only,
     same,
     stream_held,
+    swap,
     values,
 )
 
 import commlib
 
 pytestmark = pytest.mark.gpu
-
-
-def swap(comm, obj, **options):
-    return comm.sendrecv(obj, 1 - comm.rank, 1 - comm.rank, **options)
 
 
 def cuda_torch(comm):

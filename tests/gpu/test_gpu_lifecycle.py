@@ -104,11 +104,12 @@ def test_mpi_gets_gpu_pointers_only_if_it_says_that_it_takes_them(monkeypatch):
 def test_a_stuck_transfer_raises_before_its_data_can_be_read(comm, call):
     x = cp.zeros(LARGE, "f4")
     channel = comm.recv_channel(0) if comm.rank else comm.send_channel(1, like=x)
-    comm.barrier()
     if comm.rank == 0:
         with pytest.raises(commlib.PeerError, match="unfinished on the GPU"):
+            comm.send(None, 1)
             comm.recv(1)
         return
+    comm.recv(0)
     comm._session.engine.timeout = 0.3  # init itself needs longer
     with pytest.raises(commlib.CommTimeout, match="unfinished on the GPU.*undefined"):
         got = channel.recv() if call == "channel" else comm.all_reduce(x, check=False)
@@ -125,8 +126,8 @@ def test_an_nccl_error_fails_every_rank_and_aborts_every_link(ends_early):
     links = cp.standin.open_communicators()
     with commlib.init("nccl", timeout=60) as comm:
         x = cp.asarray(values(0))
-        comm.barrier()
         with pytest.raises(commlib.PeerError, match="failed on the GPU.*NCCL"):
+            comm.barrier()
             if comm.rank == 0:
                 comm.send(x, 1)
                 comm.recv(1)

@@ -23,16 +23,13 @@ from devices import (
     side_stream,
     standin_only,
     stream_held,
+    swap,
     values,
 )
 
 import commlib
 
 pytestmark = pytest.mark.gpu
-
-
-def swap(comm, obj, **options):
-    return comm.sendrecv(obj, 1 - comm.rank, 1 - comm.rank, **options)
 
 
 @pytest.mark.ranks(2, backends=ANY, deadline=120)
@@ -116,7 +113,7 @@ def test_calls_only_enqueue(comm):
 
     def calls():
         comm.send(mine, peer)
-        got = [comm.recv(peer), swap(comm, mine)]
+        got = [comm.recv_any()[1], swap(comm, mine)]
         receive = comm.irecv(peer, out=out)
         commlib.wait_all([comm.isend(mine, peer), receive])
         total = comm.all_reduce(mine)
