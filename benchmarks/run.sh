@@ -3,15 +3,15 @@
 # with commlib's mpi, torch and plot extras. Arguments go to `commlib bench`, as in --seconds 5.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-python=${PYTHON:-python}
-if [[ -z ${PYTHON:-} && -z ${VIRTUAL_ENV:-} && -x .venv/bin/python ]]; then
-    python=.venv/bin/python
+if [[ -z ${VIRTUAL_ENV:-} && -d .venv ]]; then
+    PATH=$PWD/.venv/bin:$PATH
 fi
 
 for backend in mpi torch; do
-    "$python" -m commlib bench --backend "$backend" --json "benchmarks/results/$backend.json" \
+    python -m commlib bench --backend "$backend" --json "benchmarks/results/$backend.json" \
         "$@" >/dev/null
 done
-"$python" -m commlib bench benchmarks/results/{mpi,torch}.json --markdown --plot docs/performance.png
-"$python" benchmarks/waiting.py
-"$python" benchmarks/growth.py
+python -m commlib bench benchmarks/results/{mpi,torch}.json --markdown --plot docs/performance.png
+python benchmarks/waiting.py
+python benchmarks/growth.py
+OMP_NUM_THREADS=1 "${COMMLIB_MPIRUN:-mpirun}" -n 2 python benchmarks/pipeline.py

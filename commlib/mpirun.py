@@ -6,7 +6,7 @@ import os
 import shutil
 import sysconfig
 
-from commlib.errors import BackendUnavailable
+from commlib.errors import BackendUnavailable, ConfigError
 
 # Open MPI otherwise refuses root and more ranks than cores, and pins each rank to one core.
 _OPEN_MPI = {
@@ -25,7 +25,7 @@ def command(ranks: int) -> list[str]:
     folders = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
     mpirun = shutil.which(chosen or "mpirun", path=folders)
     if mpirun is None and chosen:
-        raise BackendUnavailable(f"COMMLIB_MPIRUN={chosen!r} is not a program that can be run")
+        raise ConfigError(f"COMMLIB_MPIRUN={chosen!r} is not a program that can be run")
     if mpirun is None:
         raise BackendUnavailable("mpirun is not installed; install an MPI, or `pip install mpich`")
     return [mpirun, "-n", str(ranks)]

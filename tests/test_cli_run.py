@@ -59,21 +59,21 @@ def test_output_is_labelled_and_arguments_are_untouched(tmp_path):
     result = jobs.run([*RUN, "-n", "3", "--backend", "MPI", script, *arguments])
     lines = [json.dumps(["__main__", "mpi", 3, arguments]), "no newline"]
     lines.append("[bold]half a line[/red] :smile: \ufffd")
-    assert result.code == 0
-    assert sorted(result.output.splitlines()) == sorted(
-        f"[rank {rank}] {line}" for rank in range(3) for line in lines
-    )
+    assert result.code == 0, result.output
+    printed = result.output.splitlines()
+    assert all(line.startswith(("[rank ", "[launcher] ")) for line in printed)  # MPI may warn too
+    assert all(printed.count(f"[rank {rank}] {line}") == 1 for rank in range(3) for line in lines)
 
 
 @pytest.mark.parametrize(
-    ("options", "fault", "code", "reason"),
+    ("backend", "fault", "code", "reason"),
     [
-        ([], "sys.exit(7)", 7, "exit code 7"),  # MPI_Finalize hides it from mpirun
-        ([], "os.kill(os.getpid(), 9)", 137, "signal 9"),
-        (["--launcher", "torchrun"], "os._exit(5)", 5, "exit code 5"),
+        ("mpi", "sys.exit(7)", 7, "exit code 7"),  # MPI_Finalize hides it from mpirun
+        ("mpi", "os.kill(os.getpid(), 9)", 137, "signal 9"),
+        ("torch", "os._exit(5)", 5, "exit code 5"),  # torchrun would say 1
     ],
 )
-def test_the_first_failure_gives_the_exit_code(tmp_path, options, fault, code, reason):
+def test_the_first_failure_gives_the_exit_code(tmp_path, backend, fault, code, reason):
     script = jobs.script(
         tmp_path,
         f"""
@@ -86,9 +86,11 @@ def test_the_first_failure_gives_the_exit_code(tmp_path, options, fault, code, r
             comm.recv(1)
         """,
     )
-    result = jobs.run([*RUN, *options, script], env={"MARK": str(tmp_path)})
+    if backend == "torch":  # as on a machine with no MPI
+        (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['mpi4py'] = None")
+    result = jobs.run([*RUN, script], env={"MARK": str(tmp_path), "PYTHONPATH": str(tmp_path)})
     assert result.code == code, result.output
-    assert f"[rank 1] last words on {'torch' if options else 'mpi'}\n" in result.output
+    assert f"[rank 1] last words on {backend}\n" in result.output
     assert f"commlib: rank 1 failed first, with {reason}" in result.output
     assert wait_for(lambda: not marked(tmp_path), 5)
 

@@ -16,7 +16,8 @@ from typing import Any
 
 from commlib.arrays.adapter import show
 from commlib.errors import CommTimeout, ConfigError
-from commlib.messaging.operations import MAX_TAG, Operation, Receive, Send
+from commlib.messaging.operations import Operation, Receive, Send
+from commlib.wire.frames import MAX_TAG
 
 CLOSED = "closed"
 

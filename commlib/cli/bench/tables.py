@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from commlib.cli.bench.record import Record, Result, Score, Timing
@@ -89,7 +89,8 @@ def show(record: Record) -> None:
     console.print(_heading(record), style="bold")
     console.print(_setting(record))
     for content in _tables(record):
-        table = Table(*content.columns, box=box.HORIZONTALS)
+        columns = [Column(name, overflow="fold") for name in content.columns]
+        table = Table(*columns, box=box.HORIZONTALS, collapse_padding=True, pad_edge=False)
         for section in content.sections:
             for row in section:
                 cells = [Text(cell) for cell in row]
