@@ -155,7 +155,8 @@ def test_a_peers_failure_interrupts_a_replay(comm):
         with pytest.raises(KeyError), comm:
             raise KeyError("no such batch")
         return
-    with pytest.raises(commlib.PeerError, match="no such batch"), stream:
+    # The peer's abort may reach this rank before its reason does.
+    with pytest.raises(commlib.PeerError, match="no such batch|failed on the GPU"), stream:
         graphs[0].launch()
         comm.send(None, 0)
         x.get()
