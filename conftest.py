@@ -18,6 +18,10 @@ def _use_the_standin_without_a_gpu():
         return
     if has_gpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # torch's real streams cannot mix with made-up ones
+    # Nor may the stand-in's pointers reach a CUDA-aware MPI: Open MPI 4, Open MPI 5, MPICH.
+    os.environ.update(
+        OMPI_MCA_opal_cuda_support="0", OMPI_MCA_accelerator="null", MPIR_CVAR_ENABLE_GPU="0"
+    )
     sys.path.insert(0, STANDIN)
     paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([STANDIN, *paths]))

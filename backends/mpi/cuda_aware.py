@@ -18,8 +18,15 @@ from commlib.protocol import MAX_TRANSFER, Span
 
 def is_cuda_aware() -> bool:
     """MPICH and Open MPI both answer this, but mpi4py does not pass it on."""
-    query = getattr(ctypes.CDLL(MPI.__file__), "MPIX_Query_cuda_support", None)
-    return query is not None and bool(query() == 1)
+    library = ctypes.CDLL(MPI.__file__)
+    query = getattr(library, "MPIX_Query_cuda_support", None)
+    if query is None or query() != 1:
+        return False
+    # Open MPI 4 answers for its build, even where its settings have turned the support off.
+    try:
+        return ctypes.c_bool.in_dll(library, "opal_cuda_support").value
+    except ValueError:  # another library
+        return True
 
 
 class CudaAwareMpi:

@@ -17,7 +17,7 @@ def start(job: Job) -> Any:
     if job.launcher == "threads" and job.world_size > 1:
         raise ConfigError("backend 'nccl' needs a process for each rank")
     try:
-        from commlib_backends.nccl.link import CupyNccl
+        from .link import CupyNccl
     except ImportError as error:
         raise BackendUnavailable(
             f"backend 'nccl' needs CuPy and NCCL ({error}); "

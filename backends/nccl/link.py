@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import cupy
-from commlib_backends import nccl_settings
 from cupy.cuda import nccl
 
 from commlib.arrays import runtime_named
 from commlib.errors import BackendUnavailable
 from commlib.protocol import Job, Span
+
+from .. import nccl_settings
 
 if not getattr(nccl, "available", False):
     raise ImportError("CuPy cannot find the NCCL library")

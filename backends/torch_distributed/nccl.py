@@ -9,12 +9,13 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from commlib_backends import nccl_settings
-from commlib_backends.torch_distributed.rendezvous import Meeting, dist
-from commlib_backends.torch_distributed.waiters import FOREVER
 
 from commlib.arrays import runtime_named
 from commlib.protocol import Span
+
+from .. import nccl_settings
+from .rendezvous import Meeting, dist
+from .waiters import FOREVER
 
 _OPS = {"sum": "SUM", "prod": "PRODUCT", "min": "MIN", "max": "MAX"}
 # A group reads these when it is made. Left alone, torch would answer an NCCL error by ending the

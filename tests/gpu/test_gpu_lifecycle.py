@@ -83,17 +83,28 @@ def test_a_device_that_nccl_cannot_use_is_refused():
 def test_mpi_gets_gpu_pointers_only_if_it_says_that_it_takes_them(monkeypatch):
     from commlib_backends.mpi import cuda_aware
 
-    for answer in (None, 0, 1):
-        library = SimpleNamespace()
-        if answer is not None:
-            library.MPIX_Query_cuda_support = lambda answer=answer: answer
-        loader = SimpleNamespace(CDLL=lambda _, library=library: library)
+    def switch(library, name):
+        if not hasattr(library, name):
+            raise ValueError(name)
+        return SimpleNamespace(value=getattr(library, name))
+
+    for direct, symbols in [
+        (False, {}),
+        (False, {"MPIX_Query_cuda_support": lambda: 0}),
+        (False, {"MPIX_Query_cuda_support": lambda: 1, "opal_cuda_support": False}),
+        (True, {"MPIX_Query_cuda_support": lambda: 1, "opal_cuda_support": True}),
+        (True, {"MPIX_Query_cuda_support": lambda: 1}),
+    ]:
+        loader = SimpleNamespace(
+            CDLL=lambda _, symbols=symbols: SimpleNamespace(**symbols),
+            c_bool=SimpleNamespace(in_dll=switch),
+        )
         monkeypatch.setattr(cuda_aware, "ctypes", loader)
         with cp.standin.readable_pointers(), commlib.init("mpi", timeout=60) as comm, own_gpu(comm):
             peer, before = 1 - comm.rank, cp.standin.counts["to_host"]
             comm.send([late(values(comm.rank, n)) for n in (3, 5, LARGE)], peer)
             got = comm.recv(peer)
-            assert (cp.standin.counts["to_host"] == before) == (answer == 1)
+            assert (cp.standin.counts["to_host"] == before) == direct
             same(got[1], values(peer, 5))
             same(got[2], values(peer))
             same(comm.all_reduce(got[2]), values(0) + values(1))
