@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from time import monotonic
 from types import TracebackType
@@ -16,7 +16,7 @@ from commlib.collectives.broadcast import Barrier, Broadcast
 from commlib.collectives.exchange import AllToAll, Gather, Scatter
 from commlib.collectives.reductions import Reduce, ReduceScatter
 from commlib.collectives.task import Collective, Group, Task
-from commlib.errors import UsageError
+from commlib.errors import CommError, CommTimeout, UsageError
 from commlib.messaging import channels, quick
 from commlib.messaging.channels import RecvChannel, SendChannel
 from commlib.messaging.endpoint import Endpoint, checked_tag
@@ -24,6 +24,7 @@ from commlib.messaging.landing import Wanted
 from commlib.messaging.requests import Request
 from commlib.session import Session
 
+_LAST_CHANCE = 0.5  # seconds for a sendrecv's send, once its time is up
 _quick_send, _quick_receive = quick.send, quick.receive
 
 
@@ -168,12 +169,15 @@ class Communicator:
         receive = endpoint.prepare_receive("sendrecv", src, tag, wanted)
         endpoint.submit(send)
         try:
-            return endpoint.complete(endpoint.post(receive), seconds)
-        finally:
-            if receive.finished:
-                endpoint.complete(send, max(deadline - monotonic(), min(seconds, 1.0)))
-            elif endpoint.engine.failure is None:
-                endpoint.give_up(send, None)
+            message = endpoint.complete(endpoint.post(receive), seconds)
+        except BaseException as error:
+            # The send must not outlive the call, but the receive's error is the one to report.
+            with suppress(CommError):
+                refused = isinstance(error, Exception) and not isinstance(error, CommTimeout)
+                endpoint.complete(send, deadline - monotonic() if refused else _LAST_CHANCE)
+            raise
+        endpoint.complete(send, max(deadline - monotonic(), _LAST_CHANCE))
+        return message
 
     def send_channel(self, dst: int, like: Any, *, timeout: float | None = None) -> SendChannel:
         """Opens a channel for messages shaped as `like`. `dst` calls `recv_channel`."""

@@ -28,6 +28,7 @@ class Session:
         self.whole = Group(Endpoint(engine, 0, tuple(range(engine.size)), None))
         self._groups: dict[int, Group] = {}
         self._lock = threading.RLock()
+        self._forked = False
         engine.on_leave = self._stop_short_path
         engine.entered = self._entered
         engine.on_failure = self._flush_trace
@@ -58,7 +59,7 @@ class Session:
 
     def close_group(self, group: Group, how: str = "closed") -> None:
         with self._lock:
-            if group.endpoint.closed:
+            if group.endpoint.closed or self._forked:
                 return
             try:
                 if group is not self.whole:
@@ -80,7 +81,7 @@ class Session:
         """Closes without draining, and tells the peers what this rank raised."""
         with self._lock:
             endpoint = group.endpoint
-            if endpoint.closed:
+            if endpoint.closed or self._forked:
                 return
             # With nothing in flight, a sub-group can go alone, and the program may recover.
             if group is not self.whole and closing.is_quiet(endpoint):
@@ -125,7 +126,7 @@ class Session:
         for group in (self.whole, *self._groups.values()):
             group.endpoint.ready_links.clear()
         self._lock = threading.RLock()
-        self.close_group = self.abort_group = lambda *args, **kwargs: None  # type: ignore[method-assign]
+        self._forked = True
 
 
 @atexit.register

@@ -11,7 +11,8 @@ from commlib.config import resolve
 EXPECTED = commlib.Config(backend="local", timeout=30.0, max_buffered_bytes=1000)
 FILES = {
     "flat.toml": 'backend = "local"\ntimeout = 30\nmax_buffered_bytes = 1_000\n',
-    "table.TOML": 'lr = 1\n[commlib]\nbackend = " LOCAL "\ntimeout = "30"\nmax_buffered_bytes = 1e3\n',
+    "table.TOML": 'lr = 1\n[commlib]\nbackend = " LOCAL "\ntimeout = "30"\n'
+    "max_buffered_bytes = 1e3\n",
     "flat.json": '{\n"backend": "Local", "timeout": 30.0, "max_buffered_bytes": "1000"\n}\n',
     "table.yaml": "model: {backend: x}\ncommlib:\n  backend: local\n  timeout: '30'\n"
     "  max_buffered_bytes: 1e3\n  device:\n",

@@ -13,12 +13,12 @@ import pytest
 pytestmark = pytest.mark.job
 
 SEND = """
-    import commlib, commlib_backends, numpy as np
+    import commlib, commlib_backends as backends, numpy as np
     with commlib.init() as comm:
         if comm.rank == 0:
             comm.send({"x": np.arange(4)}, 1)
         else:
-            print(comm.backend, comm.recv(0)["x"].sum(), commlib.__file__, commlib_backends.__file__)
+            print(comm.backend, comm.recv(0)["x"].sum(), commlib.__file__, backends.__file__)
 """
 
 

@@ -103,6 +103,7 @@ def test_a_thousand_splits_leak_nothing(comm):
         for step in range(count):
             with comm.split(0) as group:
                 group.send(np.ones(1000), 1 - group.rank)  # never received
+                group.probe(1 - group.rank)
                 if step % 50 == 0:
                     assert group.all_reduce(np.ones(1)) == 2  # opens the backend's own group
         comm.barrier()

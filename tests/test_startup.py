@@ -26,7 +26,7 @@ def test_importing_commlib_imports_no_framework():
     result = jobs.run([sys.executable, "-c", code])
     loaded = set(result.output.split())
     assert "commlib" in loaded
-    assert not loaded & {"torch", "jax", "cupy", "mpi4py", "typer", "rich", "pytest"}
+    assert not loaded & {"torch", "jax", "cupy", "mpi4py", "typer", "rich", "pytest", "ml_dtypes"}
 
 
 @pytest.mark.job

@@ -136,6 +136,8 @@ def test_the_lowest_max_message_bytes_holds_on_the_sender(comm):
         for message in (np.zeros(10_001, np.uint8), b"x" * 10_001, np.broadcast_to(0, (2**40,))):
             with pytest.raises(commlib.UsageError, match="max_message_bytes is 10,000"):
                 strict.send(message, 1 - comm.rank)
+        assert strict.all_reduce(np.ones(10_000, np.int8), op="max").all()
+        assert len(strict.all_gather(np.ones(10_000, np.int8), dim=0)) == 20_000
         assert strict.sendrecv(np.zeros(10_000, np.uint8), 1 - comm.rank, 1 - comm.rank).size
 
 

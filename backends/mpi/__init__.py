@@ -57,6 +57,6 @@ def world(job: Job) -> Any:
 def start(job: Job) -> P2PBackend:
     wrapping = job.group is not None and job.launcher != "threads"
     parent = job.group if wrapping else world(job)
-    from commlib_backends.mpi.transport import MpiBackend
+    from .transport import MpiBackend
 
     return MpiBackend(parent, job)

@@ -7,12 +7,13 @@ import time
 import zlib
 from collections.abc import Sequence
 
-from commlib_backends.mpi import cuda_aware
-from commlib_backends.mpi.collectives import MpiCollectives, Request
 from mpi4py import MPI
 
 from commlib.errors import CommTimeout, UsageError
 from commlib.protocol import ANY_SOURCE, LANES, Bytes, Job
+
+from . import cuda_aware
+from .collectives import MpiCollectives, Request
 
 _PRUNE_AT = 256
 _ABANDONED: list[object] = []  # buffers that MPI may still touch

@@ -15,7 +15,7 @@ def start(job: Job) -> P2PBackend:
         ) from error
     if not (dist.is_available() and dist.is_gloo_available()):
         raise BackendUnavailable("this build of PyTorch has no torch.distributed with gloo")
-    from commlib_backends.torch_distributed.gloo import GlooBackend
-    from commlib_backends.torch_distributed.rendezvous import meet
+    from .gloo import GlooBackend
+    from .rendezvous import meet
 
     return GlooBackend(meet(job), job)

@@ -13,12 +13,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from commlib_backends.torch_distributed import nccl
-from commlib_backends.torch_distributed.rendezvous import LOOPBACK, Meeting, dist
-from commlib_backends.torch_distributed.waiters import FOREVER, Waiters, Waiting
 
 from commlib.errors import PeerError
 from commlib.protocol import ANY_SOURCE, LANES, Bytes, Job
+
+from . import nccl
+from .rendezvous import LOOPBACK, Meeting, dist
+from .waiters import FOREVER, Waiters, Waiting
 
 _JOIN_SECONDS = 1.0
 _DTYPES = ("int8", "uint8", "int32", "int64", "float32", "float64")

@@ -11,10 +11,11 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed
-from commlib_backends import mpi
 
 from commlib.errors import CommTimeout, ConfigError, PeerError, UsageError
 from commlib.protocol import Job
+
+from .. import mpi
 
 dist: Any = torch.distributed  # much of what is needed here has no annotations
 LOOPBACK = "127.0.0.1"

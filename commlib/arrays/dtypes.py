@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -25,19 +24,49 @@ EXTENDED = (
 # A name's position here is its code on the wire: only append.
 NUMERIC = STANDARD + EXTENDED
 
-BY_NAME: dict[str, DType] = {name: np.dtype(name) for name in STANDARD} | {
-    name: np.dtype(getattr(ml_dtypes, name)) for name in EXTENDED
-}
-NAMES = {dtype: name for name, dtype in BY_NAME.items()}
+
+class _ByName(dict[str, DType]):
+    """ml_dtypes can take a second to import, so that waits until one of its dtypes is needed."""
+
+    def __missing__(self, name: str) -> DType:
+        if name not in EXTENDED:
+            raise KeyError(name)
+        import ml_dtypes
+
+        dtype: DType = np.dtype(getattr(ml_dtypes, name))
+        self[name], NAMES[dtype] = dtype, name
+        return dtype
+
+    def __contains__(self, name: object) -> bool:
+        return name in NUMERIC
+
+
+class _Names(dict[DType, str]):
+    """`get` is the quick look-up, and may not know an extended dtype yet."""
+
+    def __missing__(self, dtype: DType) -> str:
+        name = getattr(dtype, "name", None)
+        if name not in EXTENDED or BY_NAME[name] != dtype:
+            raise KeyError(dtype)
+        return str(name)
+
+    def __contains__(self, dtype: Any) -> bool:
+        try:
+            return bool(self[dtype])
+        except KeyError:
+            return False
+
+
+BY_NAME = _ByName({name: np.dtype(name) for name in STANDARD})
+NAMES = _Names({dtype: name for name, dtype in BY_NAME.items()})
 
 # Fixed-width text and times, which only NumPy holds.
 _NUMPY_ONLY = re.compile(r"[SU][1-9][0-9]{0,7}|[Mm]8(\[[0-9]{0,6}[A-Za-z]{1,2}\])?")
 
 
 def name_of(dtype: DType) -> str:
-    name = NAMES.get(dtype)
-    if name is not None:
-        return name
+    if dtype in NAMES:
+        return NAMES[dtype]
     if not dtype.isnative and dtype.names is None:
         return name_of(dtype.newbyteorder("="))
     if _NUMPY_ONLY.fullmatch(dtype.str[1:]):
@@ -47,9 +76,8 @@ def name_of(dtype: DType) -> str:
 
 def dtype_named(name: str) -> DType:
     """Raises TypeError for a name that `name_of` never gives."""
-    dtype = BY_NAME.get(name)
-    if dtype is not None:
-        return dtype
+    if name in NUMERIC:
+        return BY_NAME[name]
     if not _NUMPY_ONLY.fullmatch(name):
         raise TypeError(f"unknown dtype {name[:40]!r}")
     return np.dtype(name)

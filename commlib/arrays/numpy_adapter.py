@@ -7,7 +7,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from commlib.arrays.adapter import BROADCAST_VIEW, Adapter, Spec, overlaps_itself
-from commlib.arrays.dtypes import Array, name_of
+from commlib.arrays.dtypes import NAMES, Array, name_of
 from commlib.errors import UnsupportedType
 
 
@@ -21,7 +21,7 @@ class NumpyAdapter(Adapter):
                 f"a {type(array).__name__}, which means more than its elements; "
                 "send numpy.asarray of it if they are all you need"
             )
-        return ("numpy", name_of(array.dtype), array.shape, False)
+        return ("numpy", NAMES.get(array.dtype) or name_of(array.dtype), array.shape, False)
 
     def identity(self, array: Array) -> Hashable:
         return (array.__array_interface__["data"][0], array.strides, array.dtype)

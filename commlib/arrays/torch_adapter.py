@@ -9,16 +9,13 @@ import numpy as np
 import torch
 
 from commlib.arrays.adapter import BROADCAST_VIEW, Adapter, Spec, overlaps_itself
-from commlib.arrays.dtypes import BY_NAME, EXTENDED, NAMES, Array
+from commlib.arrays.dtypes import BY_NAME, NAMES, Array
 from commlib.arrays.runtime import Runtime
 from commlib.arrays.torch_runtime import DTYPES, RUNTIME
 from commlib.errors import UnsupportedType
 
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
-# torch.from_numpy knows none of these, so they cross as integers of their width.
-_EXTENDED = {
-    BY_NAME[name]: np.dtype(f"u{BY_NAME[name].itemsize}") for name in EXTENDED if name in DTYPES
-}
+_USER_DEFINED = 2  # NumPy's mark on the dtypes of ml_dtypes
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -86,10 +83,11 @@ class TorchAdapter(Adapter):
         return self.read(array).tobytes()
 
     def wrap(self, values: Array) -> torch.Tensor:
-        integer = _EXTENDED.get(values.dtype)
-        if integer is None:
+        if values.dtype.isbuiltin != _USER_DEFINED:
             return torch.from_numpy(values)
-        return torch.from_numpy(values.view(integer)).view(DTYPES[NAMES[values.dtype]])
+        # torch.from_numpy knows none of these, so they cross as integers of their width.
+        integers = values.view(f"u{values.itemsize}")
+        return torch.from_numpy(integers).view(DTYPES[NAMES[values.dtype]])
 
     def concatenate(self, arrays: list[torch.Tensor], dim: int) -> torch.Tensor:
         return torch.cat(arrays, dim)

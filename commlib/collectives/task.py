@@ -16,11 +16,11 @@ from commlib.errors import CommError, CommTimeout, MismatchError, PeerError, Usa
 from commlib.messaging.endpoint import Endpoint
 from commlib.messaging.gpu_order import OPEN_ENDED
 from commlib.messaging.landing import Wanted
-from commlib.messaging.operations import MAX_TAG, Flight, Operation, Receive, Send
+from commlib.messaging.operations import Flight, Operation, Receive, Send
 from commlib.messaging.parcel import Parcel
 from commlib.messaging.site import Site
 from commlib.protocol import DeviceCollectives, HostCollectives, Transfer
-from commlib.wire.frames import RollCall
+from commlib.wire.frames import MAX_TAG, RollCall
 from commlib.wire.tree import Flat
 
 T = TypeVar("T")

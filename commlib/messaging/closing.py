@@ -9,7 +9,7 @@ from commlib.messaging.endpoint import Endpoint
 from commlib.messaging.engine import Departures, Engine
 from commlib.messaging.link import Link, reap
 from commlib.messaging.matching import Intake
-from commlib.messaging.operations import Receive, Send
+from commlib.messaging.operations import Operation, Receive, Send
 from commlib.messaging.report import situation
 from commlib.wire.frames import Goodbye, Leave
 
@@ -25,7 +25,7 @@ def _cancel(receive: Receive) -> UsageError:
     return UsageError(f"{receive}: the communicator was closed before a message came")
 
 
-def _owned(endpoint: Endpoint) -> list[Send | Receive]:
+def _owned(endpoint: Endpoint) -> list[Operation]:
     engine = endpoint.engine
     intakes = [item for item in engine.moving if isinstance(item, Intake)]
     receives = [intake.receive for intake in intakes if intake.receive is not None]

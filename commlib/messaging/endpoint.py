@@ -15,11 +15,12 @@ from commlib.errors import CommTimeout, PeerError, UsageError
 from commlib.messaging.engine import Engine
 from commlib.messaging.landing import Wanted
 from commlib.messaging.link import Link
-from commlib.messaging.operations import MAX_TAG, Operation, Probe, Receive, Send
+from commlib.messaging.operations import Operation, Probe, Receive, Send
 from commlib.messaging.parcel import Parcel
 from commlib.messaging.report import situation
 from commlib.messaging.site import Site
 from commlib.protocol import DeviceCollectives
+from commlib.wire.frames import MAX_TAG
 from commlib.wire.tree import Flat
 
 if TYPE_CHECKING:

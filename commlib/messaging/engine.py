@@ -195,7 +195,7 @@ class Engine:
     def _serve(self, link: Link) -> bool:
         moved = False
         for _ in range(_FRAMES_PER_SWEEP):
-            if link.goodbye is not None or (frame := link.poll()) is None:
+            if link.goodbye is not None or (frame := link.poll(self.limit)) is None:
                 break
             moved = self._midway = True
             if self._read(link, frame):
@@ -227,7 +227,7 @@ class Engine:
 
     def _read(self, link: Link, data: memoryview) -> bool:
         """Acts on one frame. True if it completed a receive."""
-        frame, length = frames.read_frame(data, self.limit)
+        frame, length = frames.read_frame(data, self.limit, self.size)
         if isinstance(frame, Goodbye):
             self._hear_goodbye(link, frame)
         elif self.failure is not None:
@@ -272,7 +272,7 @@ class Engine:
             transport = self.backend
             if rank == self.rank:
                 transport = ThreadBackend(rank, [Mailbox()] * (rank + 1))
-            link = Link(rank, transport, self.limit)
+            link = Link(rank, transport)
             link.greeted = link.heard = rank == self.rank
             self.links = {**self.links, rank: link}  # a sweep may be going through the old one
             if greet and not link.greeted:
@@ -414,7 +414,9 @@ class Engine:
 
     def stop_sweeping(self) -> None:
         """The transport is gone."""
-        self._unheard, self._unanswered, self.links = 0, [], {}
+        for link in self.links.values():
+            link.open = False
+        self._unheard, self._unanswered, self.links, self.moving = 0, [], {}, []
         self.matcher.held.clear()
 
     def abandon(self, memory: object) -> None:

@@ -51,12 +51,11 @@ def reap(transfers: deque[Transfer]) -> bool:
 
 
 class Link:
-    def __init__(self, rank: int, transport: P2PBackend, limit: int) -> None:
+    def __init__(self, rank: int, transport: P2PBackend) -> None:
         self.rank = rank
         self.isend = transport.isend
         self.irecv = transport.irecv
         self._own_rank = transport.rank
-        self._longest = limit + MAX_HEADER
 
         self.open = True  # false once either side has said goodbye, or anything has failed
         self.greeted = False
@@ -123,7 +122,7 @@ class Link:
             self.tell(Credit(self.owed))
             self.owed = 0
 
-    def poll(self) -> memoryview | None:
+    def poll(self, limit: int) -> memoryview | None:
         """The next whole frame, which is valid until the next poll."""
         if self.overflow is not None:
             frame, transfers = self.overflow
@@ -139,10 +138,10 @@ class Link:
         length = frames.frame_length(self.buffer)
         if length <= FRAME_BYTES:
             return self.buffer
-        if length > self._longest:
+        if length > limit + MAX_HEADER:
             raise ProtocolError(f"a frame of {length:,} bytes is past max_message_bytes")
         frame = np.empty(length, np.uint8).data
         frame[:FRAME_BYTES] = self.buffer
         rest = pieces(frame[FRAME_BYTES:])
         self.overflow = frame, deque(self.irecv(piece, self.rank, FRAME_LANE) for piece in rest)
-        return self.poll()
+        return self.poll(limit)

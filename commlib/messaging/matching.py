@@ -26,6 +26,7 @@ from commlib.messaging.landing import host_buffers
 from commlib.messaging.link import OVERHEAD, Link, lane_of, pieces, reap
 from commlib.protocol import MAX_TRANSFER, Span
 from commlib.wire.frames import Envelope, Key
+from commlib.wire.header import SMALL
 
 if TYPE_CHECKING:
     from commlib.messaging.engine import Engine
@@ -108,6 +109,10 @@ class Matcher:
         self._order = count(1)
         self._next_admission = 0.0
 
+    def fits(self, message: Message) -> bool:
+        # Arrays that add up to exactly the budget must fit, with their headers.
+        return self.buffered + message.size <= self.budget + SMALL
+
     def arrive(self, message: Message) -> bool:
         """True if a receive took the message."""
         link, envelope = message.link, message.envelope
@@ -133,7 +138,7 @@ class Matcher:
         self.held[message] = None
         if envelope.serial:
             link.unposted[lane_of(envelope.serial)] = message
-        elif self.buffered + message.cost <= self.budget:
+        elif self.fits(message):
             self.admit(message)
         link.settle()
         return False
@@ -212,7 +217,7 @@ class Matcher:
                 delay = _PARK_AFTER + sum(envelope.layout.host_sizes) / _PARK_BYTES_PER_SECOND
                 if now - message.arrived < (min(delay, _PARK_WHEN_STALLED) if stalled else delay):
                     continue
-            if self.buffered + message.size <= self.budget:
+            if self.fits(message):
                 yield message
             elif envelope.stamp:
                 self._engine.gpu.order.decline(message.link, envelope.serial)

@@ -16,7 +16,7 @@ from commlib.messaging.parcel import Parcel
 from commlib.messaging.site import Site
 from commlib.protocol import Transfer
 from commlib.wire import frames
-from commlib.wire.frames import Key
+from commlib.wire.frames import CHANNEL_TAG, MAX_TAG, Key
 from commlib.wire.header import Layout
 from commlib.wire.tree import build
 
@@ -24,8 +24,6 @@ if TYPE_CHECKING:
     from commlib.messaging.endpoint import Endpoint
     from commlib.messaging.gpu_order import Slot
 
-MAX_TAG = (1 << 31) - 1  # the tags above it are commlib's own
-CHANNEL_TAG = (1 << 32) - 1
 
 
 def tag_name(tag: int) -> str:
@@ -187,8 +185,7 @@ class Receive(Operation):
         self._wanted, self._site = wanted, site
         # `out` is free from here on, whatever the caller queues before the message comes.
         self._early = call == "irecv"
-        direct = self._early and wanted.out is not None and site.gpu.runtime is not None
-        self._ready = site.record_pinned() if direct else []
+        self._ready = site.record_pinned() if self._early and wanted.out is not None else []
         super().__init__(endpoint, call)
 
     def hopeless(self) -> PeerError | None:
@@ -238,6 +235,8 @@ class Receive(Operation):
     def result(self, site: Site | None) -> Any:
         assert self.message is not None
         site = site or self._site
+        if self._ready:
+            site.start_after(self._ready)
         intake, scalars = self.message.intake, self.message.envelope.scalars
         if intake is None:
             return self._landing.deliver(self._inline, (), (), scalars, site)

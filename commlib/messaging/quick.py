@@ -14,18 +14,15 @@ from typing import Any
 import numpy as np
 
 from commlib.arrays import ADAPTERS, adapter_named
-from commlib.arrays.dtypes import BY_NAME, NUMERIC
+from commlib.arrays.dtypes import BY_NAME, NAMES, NUMERIC
 from commlib.errors import CommError
 from commlib.messaging.endpoint import Endpoint
 from commlib.messaging.link import FRAME_LANE, OVERHEAD, WINDOW, reap
-from commlib.messaging.operations import MAX_TAG
 from commlib.protocol import Transfer
-from commlib.wire.frames import ARRAY, ARRAY_PREFIX, FRAMEWORK_NAMES
+from commlib.wire.frames import ARRAY, ARRAY_PREFIX, FRAMEWORK_NAMES, MAX_TAG
 from commlib.wire.header import SMALL
 
-_DTYPES = [BY_NAME[name] for name in NUMERIC]
-_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
-_CODES_BY_NAME = {name: code for code, name in enumerate(NUMERIC)}
+_CODES = {name: code for code, name in enumerate(NUMERIC)}
 _PACK = [prefix.pack for prefix in ARRAY_PREFIX]
 _UNPACK = [prefix.unpack_from for prefix in ARRAY_PREFIX]
 _START = [prefix.size for prefix in ARRAY_PREFIX]
@@ -75,12 +72,12 @@ def send(endpoint: Endpoint, obj: Any, dst: int, tag: int) -> bool:
         if type(dst) is not int or type(tag) is not int or tag > MAX_TAG:
             return False
         if type(obj) is ndarray:
-            framework, code, shape, adapter = 0, _CODES[obj.dtype], obj.shape, None
+            framework, code, shape, adapter = 0, _CODES[NAMES[obj.dtype]], obj.shape, None
         elif (adapter := ADAPTERS.get(type(obj))) is not None:
             name, dtype, shape, on_gpu = adapter.describe(obj)
             if on_gpu:
                 return False
-            framework, code = FRAMEWORK_NAMES.index(name), _CODES_BY_NAME[dtype]
+            framework, code = FRAMEWORK_NAMES.index(name), _CODES[dtype]
         else:
             return False
         nbytes, engine = obj.nbytes, endpoint.engine
@@ -147,7 +144,7 @@ def receive(endpoint: Endpoint, src: int, tag: int, out: Any, again: bool = Fals
                 fields = _UNPACK[ndim](buffer)
                 if fields[4] != tag or fields[5] != group:
                     return None
-                values = ndarray(fields[6:], _DTYPES[fields[2]], buffer, _START[ndim])
+                values = ndarray(fields[6:], BY_NAME[NUMERIC[fields[2]]], buffer, _START[ndim])
                 nbytes = values.nbytes
                 if nbytes > SMALL:
                     return None

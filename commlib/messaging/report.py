@@ -36,12 +36,12 @@ def situation(endpoint: Endpoint, besides: Operation | None = None) -> str:
         sends = [item for item in engine.moving if isinstance(item, Send)]
         sends += [send for link in links for send in link.backlog]
         pending = [
-            f"{op.call} {op}{where(op.key[0])}"
+            f"{op.call} {op}{where(op.endpoint.group)}"
             for op in (*engine.matcher.receives(), *sends)
             if op is not besides
         ]
         matcher = engine.matcher
-        full = any(matcher.buffered + message.size > matcher.budget for message in matcher.held)
+        full = not all(map(matcher.fits, matcher.held))
 
     text = _section("Arrived but unclaimed", unclaimed) or "\nNothing has arrived unclaimed."
     text += _section("Also pending", pending)

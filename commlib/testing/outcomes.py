@@ -71,7 +71,8 @@ def log(item: pytest.Item, outcomes: Mapping[int, Outcome], seconds: float) -> N
     sections = [
         (f"Captured on rank {r}", each.output) for r, each in outcomes.items() if each.output
     ]
-    place = (item.nodeid, item.location, dict.fromkeys(item.keywords, 1))
+    keywords: dict[str, Literal[1]] = dict.fromkeys(item.keywords, 1)
+    place = (item.nodeid, item.location, keywords)
     for report in (
         pytest.TestReport(*place, "passed", None, "setup"),
         pytest.TestReport(*place, status, details, "call", sections, seconds, **extra),

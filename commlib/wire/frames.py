@@ -21,6 +21,9 @@ FRAME_BYTES = 256 << 10  # a longer frame continues in further transfers
 HELLO_BYTES = 32 << 10
 MAX_REASON = 4000  # characters, so that a goodbye always fits in a hello
 
+MAX_TAG = (1 << 31) - 1  # the tags above it are commlib's own
+CHANNEL_TAG = (1 << 32) - 1
+
 ARRAY, TREE, CONTROL = 1, 2, 3
 FRAMEWORK_NAMES = tuple(FRAMEWORKS)
 
@@ -127,7 +130,7 @@ def frame_length(data: memoryview) -> int:
     return 0 if data[0] == ARRAY else int(_PREFIX.unpack_from(data)[3])
 
 
-def read_frame(data: memoryview, limit: int) -> tuple[Envelope | AnyControl, int]:
+def read_frame(data: memoryview, limit: int, ranks: int = 1) -> tuple[Envelope | AnyControl, int]:
     """The frame at the start of `data`, and its length.
 
     Any bytes give a valid frame of at most `limit` message bytes, or ProtocolError.
@@ -159,6 +162,8 @@ def read_frame(data: memoryview, limit: int) -> tuple[Envelope | AnyControl, int
         raise ProtocolError("a frame's length does not match its header")
     if layout.has_payload != bool(serial) or bool(layout.gpu_sizes) != bool(stamp):
         raise ProtocolError("a frame's payloads do not match its header")
+    if tag > MAX_TAG:  # a collective may widen a message, or pass on every rank's
+        limit = (4 * limit + FRAME_BYTES) * ranks
     if layout.nbytes + scalar_bytes > limit:
         raise ProtocolError(f"a message of {layout.nbytes:,} bytes is past max_message_bytes")
     return Envelope((group, tag), layout, scalars, data[start:length], serial, stamp), length

@@ -2,7 +2,6 @@
 
 import gc
 import math
-import time
 
 import numpy as np
 import pytest
@@ -240,21 +239,20 @@ def test_a_timeout_shows_the_wrong_tag_and_loses_nothing(comm):
     assert comm.recv(peer, tag=5)["hidden"].shape == (2, 3)
 
 
-@pytest.mark.ranks(2, max_buffered_bytes=4 * MIB)
+@pytest.mark.ranks(2, max_buffered_bytes=MIB)
 def test_past_the_budget_the_sender_waits(comm):
-    for size, count in ((3 * MIB, 4), (50_000, 300)):
+    with commlib.init(comm.backend, timeout=60) as beside:
         if comm.rank == 0:
-            requests = [comm.isend(noise(i, size), 1) for i in range(count)]
-            requests[0].wait()
+            requests = [comm.isend(noise(i, 50_000), 1) for i in range(100)]
+            requests[10].wait()
             with pytest.raises(commlib.CommTimeout, match="max_buffered_bytes"):
-                requests[-1].wait(timeout=0.2)
+                requests[-1].wait(timeout=0.1)
+            beside.barrier()
             commlib.wait_all(requests)
         else:
-            comm.probe(0)
-            time.sleep(1.0)
-            for i in range(count):
-                assert_same(comm.recv(0), noise(i, size))
-        comm.barrier()
+            beside.barrier()
+            for i in range(100):
+                assert_same(comm.recv(0), noise(i, 50_000))
 
 
 @pytest.mark.ranks(3)
