@@ -12,6 +12,7 @@ from commlib.arrays.runtime import Runtime
 
 # (framework, dtype name, shape, whether it is on a GPU)
 Spec = tuple[str, str, tuple[int, ...], bool]
+Plain = tuple[str, tuple[int, ...], memoryview]  # dtype name, shape, bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +38,7 @@ class Adapter(ABC):
     name: str
     on_host = True
     on_gpu = True
+    shares_host_memory = False  # whether `wrap` only refers to its values
 
     @abstractmethod
     def describe(self, array: Any) -> Spec:
@@ -60,6 +62,13 @@ class Adapter(ABC):
 
     @abstractmethod
     def concatenate(self, arrays: list[Any], dim: int) -> Any: ...
+
+    def plain(self, array: Any) -> Plain | None:
+        """The array's own bytes, if it is a contiguous host array with nothing odd about it.
+
+        They are valid while the array lives, and read-only if it is.
+        """
+        return None
 
     def tobytes(self, array: Any) -> bytes:
         return self.read(array).tobytes()

@@ -16,7 +16,7 @@ import numpy as np
 from commlib.arrays.dtypes import Array, DType
 
 _ALIGNMENT = 64  # JAX copies a buffer that is aligned any less
-_SMALLEST = 4 << 20  # malloc recycles smaller blocks by itself
+_SMALLEST = 512 << 10  # malloc recycles smaller blocks by itself
 _LARGEST = 128 << 20
 _KEEP_SECONDS = 1.0
 

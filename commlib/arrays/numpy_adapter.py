@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from commlib.arrays.adapter import BROADCAST_VIEW, Adapter, Spec, overlaps_itself
+from commlib.arrays.adapter import BROADCAST_VIEW, Adapter, Plain, Spec, overlaps_itself
 from commlib.arrays.dtypes import NAMES, Array, name_of
 from commlib.errors import UnsupportedType
 
@@ -14,6 +14,7 @@ from commlib.errors import UnsupportedType
 class NumpyAdapter(Adapter):
     name = "numpy"
     on_gpu = False
+    shares_host_memory = True
 
     def describe(self, array: Array) -> Spec:
         if type(array) is not np.ndarray and not isinstance(array, np.memmap):
@@ -22,6 +23,12 @@ class NumpyAdapter(Adapter):
                 "send numpy.asarray of it if they are all you need"
             )
         return ("numpy", NAMES.get(array.dtype) or name_of(array.dtype), array.shape, False)
+
+    def plain(self, array: Array) -> Plain | None:
+        name = NAMES.get(array.dtype)
+        if name is None or type(array) is not np.ndarray or not array.flags.c_contiguous:
+            return None
+        return name, array.shape, array.reshape(-1).view(np.uint8).data
 
     def identity(self, array: Array) -> Hashable:
         return (array.__array_interface__["data"][0], array.strides, array.dtype)

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Hashable
-from ctypes import string_at
 
 import numpy as np
 import torch
 
-from commlib.arrays.adapter import BROADCAST_VIEW, Adapter, Spec, overlaps_itself
+from commlib.arrays.adapter import BROADCAST_VIEW, Adapter, Plain, Spec, overlaps_itself
 from commlib.arrays.dtypes import BY_NAME, NAMES, Array
 from commlib.arrays.runtime import Runtime
 from commlib.arrays.torch_runtime import DTYPES, RUNTIME
 from commlib.errors import UnsupportedType
 
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
+# The process's memory from address 1 on. Slicing it is ten times faster than any call through
+# ctypes or torch, and only ever happens at a live tensor's own address.
+_MEMORY = memoryview((ctypes.c_ubyte * (1 << 62)).from_address(1)).cast("B")
 _USER_DEFINED = 2  # NumPy's mark on the dtypes of ml_dtypes
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -56,12 +59,28 @@ def _refusal(tensor: torch.Tensor) -> str | None:
 
 class TorchAdapter(Adapter):
     name = "torch"
+    shares_host_memory = True
 
     def describe(self, array: torch.Tensor) -> Spec:
+        if (plain := self.plain(array)) is not None:
+            return ("torch", plain[0], tuple(plain[1]), False)
         refusal = _refusal(array)
         if refusal is not None:
             raise UnsupportedType(refusal)
         return ("torch", _NAMES[array.dtype], tuple(array.shape), array.is_cuda)
+
+    def plain(self, array: torch.Tensor) -> Plain | None:
+        try:
+            if type(array) not in _PLAIN or not (array.is_cpu and array.is_contiguous()):
+                return None
+            start = array.data_ptr() - 1
+            # A view of freed storage has its offset for a pointer, and offsets are small.
+            if array.is_conj() or array.is_neg() or (start < 1 << 40 and _refusal(array)):
+                return None
+            data = _MEMORY[start : start + array.nbytes]
+            return (_NAMES[array.dtype], array.shape, data) if start > 0 else None
+        except (RuntimeError, KeyError):  # sparse, nested, or of an odd dtype
+            return None
 
     def identity(self, array: torch.Tensor) -> Hashable:
         return (array.data_ptr(), array.stride(), array.is_conj(), array.is_neg())
@@ -79,7 +98,8 @@ class TorchAdapter(Adapter):
 
     def tobytes(self, array: torch.Tensor) -> bytes:
         if array.is_contiguous() and not (array.is_conj() or array.is_neg()):
-            return string_at(array.data_ptr(), array.nbytes)
+            start = array.data_ptr() - 1
+            return _MEMORY[start : start + array.nbytes].tobytes()
         return self.read(array).tobytes()
 
     def wrap(self, values: Array) -> torch.Tensor:

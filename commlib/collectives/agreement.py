@@ -46,8 +46,8 @@ def _spread(task: Task, digest: bytes, note: bytes | None) -> Steps[tuple[bytes,
     while distance < size:
         # In the last round the peer lacks only some of what this rank has.
         fresh = {r: n for r, n in notes.items() if (rank - r) % size < size - distance}
-        send = task.send(encode((digest, fresh, horizon)), rank + distance)
-        _, reply = yield [send, task.receive(rank - distance)]
+        message = encode((digest, fresh, horizon))
+        reply = yield from task.trade(message, rank + distance, rank - distance)
         theirs, their_notes, their_horizon = decoded(_decode_round, reply)
         horizon = max(horizon, their_horizon)
         notes |= their_notes

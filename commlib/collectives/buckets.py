@@ -21,8 +21,10 @@ from commlib.protocol import MAX_TRANSFER, DeviceCollectives, Span
 
 
 def _converted(values: Array, dtype: str) -> Array:
+    if values.dtype == BY_NAME[dtype]:
+        return values
     with np.errstate(all="ignore"):
-        return values.astype(BY_NAME[dtype], copy=False)
+        return values.astype(BY_NAME[dtype])
 
 
 class HostBucket:

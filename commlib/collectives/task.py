@@ -12,7 +12,10 @@ from collections.abc import Callable, Generator, Sequence
 from time import monotonic
 from typing import Any, Protocol, TypeVar
 
+import numpy as np
+
 from commlib.errors import CommError, CommTimeout, MismatchError, PeerError, UsageError
+from commlib.messaging import quick
 from commlib.messaging.endpoint import Endpoint
 from commlib.messaging.gpu_order import OPEN_ENDED
 from commlib.messaging.landing import Wanted
@@ -21,6 +24,7 @@ from commlib.messaging.parcel import Parcel
 from commlib.messaging.site import Site
 from commlib.protocol import DeviceCollectives, HostCollectives, Transfer
 from commlib.wire.frames import MAX_TAG, RollCall
+from commlib.wire.header import SMALL
 from commlib.wire.tree import Flat
 
 T = TypeVar("T")
@@ -99,6 +103,7 @@ class Task(Operation):
         self.refusal: Exception | None = None
         self.horizon = OPEN_ENDED  # until the ranks have agreed; see gpu_order
         self._collective = collective
+        self._attended = False
         self._number = group.started
         self._key = (self.endpoint.group, MAX_TAG + 1 + self._number % MAX_TAG)
         self._steps = collective.exchange(self)
@@ -117,6 +122,19 @@ class Task(Operation):
         endpoint = self.endpoint
         link = endpoint.link(src % self.size, "src")
         return endpoint.post(Receive(endpoint, self.call, link, self._key, Wanted(out), self._site))
+
+    def trade(self, data: bytes, dst: int, src: int) -> Steps[bytes]:
+        """One small exchange, on the short path if the caller is here to wait for it."""
+        endpoint, (_, tag), array = self.endpoint, self._key, np.frombuffer(data, np.uint8)
+        dst, src, short = dst % self.size, src % self.size, len(data) <= SMALL
+        sent = short and quick.send(endpoint, array, dst, tag, tag)
+        sends = [] if sent else [self.send(array, dst)]
+        reply = None
+        if sent and self._attended:
+            reply = quick.receive(endpoint, src, tag, None, tag, largest=SMALL)
+        if reply is None:
+            *_, reply = yield [*sends, self.receive(src)]
+        return bytes(reply)
 
     def elsewhere(self, call: Callable[[], T]) -> Steps[T]:
         value: T
@@ -219,7 +237,7 @@ class Task(Operation):
     def run(self, seconds: float) -> Any:
         """Blocks until the collective is over. A timeout leaves the ranks out of step for good."""
         endpoint, engine = self.endpoint, self.endpoint.engine
-        start = monotonic()
+        start, self._attended = monotonic(), True
         try:
             in_time = self.advance() or engine.wait(self.advance, start + seconds)
         except CommError:

@@ -158,8 +158,9 @@ class SendChannel(_Channel):
             if type(obj) is np.ndarray and spec[0] == "numpy":
                 if obj.shape == spec[2] and obj.dtype is self._layout.dtypes[0]:
                     data = obj.tobytes()
-            elif (adapter := ADAPTERS.get(type(obj))) and adapter.describe(obj) == spec:
-                data = adapter.tobytes(obj)
+            elif (adapter := ADAPTERS.get(type(obj))) and adapter.name == spec[0]:
+                plain = adapter.plain(obj)
+                data = bytes(plain[2]) if plain and plain[:2] == spec[1:3] else None
             with engine.lock:
                 sending = link.channel_sending
                 if data and link.open and len(sending) < _UNCONFIRMED_SENDS:

@@ -20,7 +20,7 @@ from commlib.inprocess import Mailbox, ThreadBackend
 from commlib.messaging.gpu import Gpu
 from commlib.messaging.link import DOOR_LANE, Link, reap
 from commlib.messaging.matching import Intake, Matcher, Message
-from commlib.messaging.operations import Receive, Send
+from commlib.messaging.operations import ArrayReceive, Receive, Send
 from commlib.protocol import ANY_SOURCE, P2PBackend, Transfer
 from commlib.wire import frames
 from commlib.wire.frames import Credit, Envelope, Goodbye, Key, Leave, RollCall, Stamp
@@ -181,7 +181,9 @@ class Engine:
         if self.moving:
             moved |= self._advance()
         if self.matcher.held and self.failure is None:
-            stalled = bool(self.waiters) and not any(type(m) is Intake for m in self.moving)
+            stalled = bool(self.waiters) and not any(
+                isinstance(item, Intake | ArrayReceive) for item in self.moving
+            )
             for message in self.matcher.due(stalled):
                 self.attempt(message.link, self.matcher.admit, message)
                 moved = True

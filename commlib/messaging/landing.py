@@ -204,15 +204,26 @@ class Landing:
         if isinstance(packed, ndarray):
             packed = as_bytes(packed)  # not every dtype has a buffer
         offset = 0
+        if adapter is not None and device == HOST:
+            for i in indices:
+                values = ndarray(specs[i][2], dtypes[i], packed, offset).copy()
+                arrays[i] = values if adapter.name == "numpy" else adapter.wrap(values)
+                offset += sizes[i]
+            return
+        source = memoryview(packed)
         for i in indices:
-            values = ndarray(specs[i][2], dtypes[i], packed, offset)
-            offset += sizes[i]
-            if adapter is not None and device == HOST:
-                arrays[i] = adapter.wrap(values.copy())
-            elif not owned and slots and len(slots[i]) == 1 and type(slots[i][0][1]) is ndarray:
-                slots[i][0][1][...] = values
-            else:
-                arrays[i] = self.from_host(i, values, owned, site)
+            start, offset = offset, offset + sizes[i]
+            if not owned and slots and len(slots[i]) == 1:
+                own, target, _ = slots[i][0]
+                if type(target) is ndarray:
+                    target[...] = ndarray(specs[i][2], dtypes[i], source, start)
+                    continue
+                if (plain := own.plain(target)) is not None:
+                    plain[2][:] = source[start:offset]
+                    own.changed(target)
+                    continue
+            values = ndarray(specs[i][2], dtypes[i], packed, start)
+            arrays[i] = self.from_host(i, values, owned, site)
 
     def assemble(self, arrays: list[Any], scalars: list[Any]) -> Any:
         tree = self._layout.tree

@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from commlib.messaging.gpu_order import Slot
 
 
-
 def tag_name(tag: int) -> str:
     return f"tag {tag}" if tag <= MAX_TAG else "a channel" if tag == CHANNEL_TAG else "a collective"
 
@@ -163,6 +162,32 @@ class Send(Operation):
             if site is not None:
                 site.follow(self._site)
                 site.hold(self.slot.event)
+
+
+class ArraySend(Send):
+    """The payload of a large array on the short path, already posted."""
+
+    call, started = "send", True
+
+    def __init__(
+        self, endpoint: Endpoint, link: Link, tag: int, serial: int, transfer: Transfer, array: Any
+    ) -> None:
+        self.endpoint, self.link, self.tag, self.serial = endpoint, link, tag, serial
+        self.transfers = deque([transfer])
+        self.parcel = array
+
+
+class ArrayReceive(Flight):
+    """The other end of an `ArraySend`."""
+
+    call, direction = "recv", "in"
+    link: Link
+
+    def __init__(
+        self, endpoint: Endpoint, link: Link, tag: int, transfer: Transfer, array: Any
+    ) -> None:
+        self.endpoint, self.link, self.tag, self._array = endpoint, link, tag, array
+        self.transfers = deque([transfer])
 
 
 class Receive(Operation):

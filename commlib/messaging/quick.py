@@ -1,12 +1,14 @@
-"""The short path: one small host array, sent or received while nothing else is going on.
+"""The short path: one host array, sent or received while nothing else is going on.
 
-It makes no operation, header or layout, so a new shape costs no more than an old one. Whenever
-anything is unusual, errors included, it changes nothing and leaves the call to the general path.
+It makes no header or layout, so a new shape costs no more than an old one. Whenever anything is
+unusual, errors included, it changes nothing and leaves the call to the general path.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
+from math import prod
 from struct import error as StructError
 from time import monotonic
 from typing import Any
@@ -14,15 +16,19 @@ from typing import Any
 import numpy as np
 
 from commlib.arrays import ADAPTERS, adapter_named
-from commlib.arrays.dtypes import BY_NAME, NAMES, NUMERIC
-from commlib.errors import CommError
+from commlib.arrays.dtypes import BY_NAME, NAMES, NUMERIC, as_bytes
+from commlib.arrays.memory import allocate
+from commlib.errors import CommError, UsageError
 from commlib.messaging.endpoint import Endpoint
-from commlib.messaging.link import FRAME_LANE, OVERHEAD, WINDOW, reap
-from commlib.protocol import Transfer
-from commlib.wire.frames import ARRAY, ARRAY_PREFIX, FRAMEWORK_NAMES, MAX_TAG
+from commlib.messaging.engine import Engine
+from commlib.messaging.link import FRAME_LANE, OVERHEAD, WINDOW, Link, lane_of, reap
+from commlib.messaging.operations import ArrayReceive, ArraySend
+from commlib.protocol import MAX_TRANSFER, Bytes, Transfer
+from commlib.wire.frames import ARRAY, ARRAY_PREFIX, FRAMEWORK_NAMES, MAX_TAG, SERIAL
 from commlib.wire.header import SMALL
 
 _CODES = {name: code for code, name in enumerate(NUMERIC)}
+_FRAMEWORKS = {name: code for code, name in enumerate(FRAMEWORK_NAMES)}
 _PACK = [prefix.pack for prefix in ARRAY_PREFIX]
 _UNPACK = [prefix.unpack_from for prefix in ARRAY_PREFIX]
 _START = [prefix.size for prefix in ARRAY_PREFIX]
@@ -65,40 +71,46 @@ def spin(transfer: Transfer) -> bool:
     return False
 
 
-def send(endpoint: Endpoint, obj: Any, dst: int, tag: int) -> bool:
-    """True if the array has been sent."""
+def send(endpoint: Endpoint, obj: Any, dst: int, tag: int, top: int = MAX_TAG) -> bool:
+    """True if the array has been sent. `top` is the highest tag allowed."""
     try:
         link = endpoint.ready_links[dst]
-        if type(dst) is not int or type(tag) is not int or tag > MAX_TAG:
+        if type(dst) is not int or type(tag) is not int or tag > top:
             return False
-        if type(obj) is ndarray:
-            framework, code, shape, adapter = 0, _CODES[NAMES[obj.dtype]], obj.shape, None
-        elif (adapter := ADAPTERS.get(type(obj))) is not None:
-            name, dtype, shape, on_gpu = adapter.describe(obj)
-            if on_gpu:
-                return False
-            framework, code = FRAMEWORK_NAMES.index(name), _CODES[dtype]
+        data: Bytes
+        if type(obj) is ndarray and (nbytes := obj.nbytes) <= SMALL:
+            framework, dtype, shape, data = 0, NAMES[obj.dtype], obj.shape, obj.tobytes()
         else:
-            return False
-        nbytes, engine = obj.nbytes, endpoint.engine
-        if nbytes > SMALL or nbytes > engine.limit:
-            return False
-        ndim = len(shape)
-        frame = _PACK[ndim](ARRAY, framework, code, ndim, tag, endpoint.group, *shape) + (
-            obj.tobytes() if adapter is None else adapter.tobytes(obj)
-        )
+            adapter = ADAPTERS.get(type(obj))
+            if adapter is None or (plain := adapter.plain(obj)) is None:
+                return False
+            framework, (dtype, shape, data) = _FRAMEWORKS[adapter.name], plain
+            nbytes = len(data)
+        ndim, engine = len(shape), endpoint.engine
+        frame = _PACK[ndim](ARRAY, framework, _CODES[dtype], ndim, tag, endpoint.group, *shape)
     except (LookupError, TypeError, StructError):
+        return False
+    small = nbytes <= SMALL
+    if nbytes > engine.limit or not (small or nbytes <= MAX_TRANSFER):
         return False
     with engine.lock:
         if link.backlog or link.credit <= 0 or not link.open:
             return False
         try:
-            sending = link.sending
-            sending.append(link.isend(frame, link.rank, FRAME_LANE))
+            sending, rank = link.sending, link.rank
+            if small:
+                frame += data
+                sending.append(link.isend(frame, rank, FRAME_LANE))
+            else:
+                link.serial += 1
+                frame += SERIAL.pack(link.serial)
+                sending.append(link.isend(frame, rank, FRAME_LANE))
+                transfer = link.isend(data, rank, lane_of(link.serial))
+                serial = link.serial
             # The rest happens while the frame is on its way.
             link.credit -= len(frame) + OVERHEAD
             if link.arrival is None and link.overflow is None:
-                link.arrival = link.irecv(link.buffer, link.rank, FRAME_LANE)
+                link.arrival = link.irecv(link.buffer, rank, FRAME_LANE)
             if len(sending) > _UNASKED_SENDS:
                 reap(sending)
         except Exception as error:
@@ -107,19 +119,30 @@ def send(endpoint: Endpoint, obj: Any, dst: int, tag: int) -> bool:
         endpoint.messages_sent += 1
         endpoint.bytes_sent += nbytes
     engine.calls += 1
-    if engine.dozing:
+    if not small:
+        if not _briefly(endpoint, transfer):
+            _finish(endpoint, ArraySend(endpoint, link, tag, serial, transfer, obj), nbytes)
+    elif engine.dozing:
         engine.kick()
     return True
 
 
-def receive(endpoint: Endpoint, src: int, tag: int, out: Any, again: bool = False) -> Any:
+def receive(
+    endpoint: Endpoint,
+    src: int,
+    tag: int,
+    out: Any,
+    top: int = MAX_TAG,
+    largest: int = MAX_TRANSFER,
+    again: bool = False,
+) -> Any:
     """The array, or None."""
-    if type(src) is not int or type(tag) is not int or tag > MAX_TAG:
+    if type(src) is not int or type(tag) is not int or tag > top:
         return None
     link = endpoint.ready_links.get(src)
     if link is None:
         return None
-    engine, group = endpoint.engine, endpoint.group
+    engine, group, transfer = endpoint.engine, endpoint.group, None
     with engine.lock:
         if (
             link.posted
@@ -137,55 +160,122 @@ def receive(endpoint: Endpoint, src: int, tag: int, out: Any, again: bool = Fals
         except Exception:
             return None
         if arrived:
-            if buffer[0] != ARRAY:
-                return None
             try:
                 ndim = buffer[3]
                 fields = _UNPACK[ndim](buffer)
-                if fields[4] != tag or fields[5] != group:
+                if fields[0] != ARRAY or fields[4] != tag or fields[5] != group:
                     return None
-                values = ndarray(fields[6:], BY_NAME[NUMERIC[fields[2]]], buffer, _START[ndim])
-                nbytes = values.nbytes
-                if nbytes > SMALL:
-                    return None
-                if out is None and not fields[1]:
-                    result = values.copy()
-                else:
-                    result = convert(values, FRAMEWORK_NAMES[fields[1]], NUMERIC[fields[2]], out)
-                    if result is None:
+                shape, name, length = fields[6:], NUMERIC[fields[2]], _START[ndim]
+                dtype = BY_NAME[name]
+                nbytes = prod(shape) * dtype.itemsize
+                if nbytes <= SMALL:
+                    values = ndarray(shape, dtype, buffer, length)
+                    if out is None and not fields[1]:
+                        result = values.copy()
+                    elif (result := convert(values, FRAMEWORK_NAMES[fields[1]], name, out)) is None:
                         return None
-            except (LookupError, TypeError, ValueError):
+                    length += nbytes
+                else:
+                    (serial,) = SERIAL.unpack_from(buffer, length)
+                    lane, length = lane_of(serial), length + SERIAL.size
+                    if nbytes > min(engine.limit, largest) or lane in link.unposted:
+                        return None
+                    result, into = _room(FRAMEWORK_NAMES[fields[1]], name, shape, out)
+                    transfer = link.irecv(into, link.rank, lane)
+                    link.seen = serial
+            except Exception:
                 return None
             link.arrival = None
             endpoint.messages_received += 1
             endpoint.bytes_received += nbytes
             engine.calls += 1
-            link.owed += _START[ndim] + nbytes + OVERHEAD
+            link.owed += length + OVERHEAD
             if link.owed + link.held >= _HALF_WINDOW:
                 engine.attempt(link, link.settle)
-            return result
+            if transfer is None:
+                return result
+    if transfer is not None:
+        # A sender that gave up meanwhile may have changed its array, and then says so in a frame.
+        if not (_briefly(endpoint, transfer) and _no_frame(engine, link)):
+            _finish(endpoint, ArrayReceive(endpoint, link, tag, transfer, result), nbytes)
+        if out is not None:
+            ADAPTERS[type(out)].changed(out)
+        return result
     if again or link.backlog or not linger(endpoint, arrival.done):
         return None
-    return receive(endpoint, src, tag, out, True)
+    return receive(endpoint, src, tag, out, top, largest, True)
+
+
+def _briefly(endpoint: Endpoint, transfer: Transfer) -> bool:
+    try:
+        with endpoint.engine.lock:
+            if transfer.done():
+                return True
+        return linger(endpoint, transfer.done)
+    except Exception:  # the general path will meet it again, and report it
+        return False
+    except BaseException:
+        endpoint.engine.abandon(transfer)
+        endpoint.engine.fail_now(
+            UsageError(f"rank {endpoint.rank} was interrupted in mid-transfer")
+        )
+        raise
+
+
+def _no_frame(engine: Engine, link: Link) -> bool:
+    with engine.lock, suppress(Exception):
+        if link.open and link.overflow is None:
+            if link.arrival is None:
+                link.arrival = link.irecv(link.buffer, link.rank, FRAME_LANE)
+            return not link.arrival.done()
+    return False
+
+
+def _finish(endpoint: Endpoint, op: ArraySend | ArrayReceive, nbytes: int) -> None:
+    """Hands a large array's transfer over to the engine."""
+    engine = endpoint.engine
+    with engine.lock:
+        if engine.failure is not None:
+            engine.abandon(op)
+            engine.check()
+        engine.start(op, nbytes)
+    endpoint.complete(op, engine.timeout)
+
+
+def _room(framework: str, dtype: str, shape: tuple[int, ...], out: Any) -> tuple[Any, memoryview]:
+    """The result and its bytes, for a large array. LookupError if that is not simple."""
+    if out is None:
+        adapter = adapter_named(framework)
+        # Other frameworks may read the memory when they wrap it, which is too early here.
+        if adapter.shares_host_memory and adapter.holds(dtype) is None:
+            values = allocate(shape, BY_NAME[dtype])
+            return adapter.wrap(values), as_bytes(values).data
+    else:
+        plain = ADAPTERS[type(out)].plain(out)
+        if plain is not None and plain[:2] == (dtype, shape) and not plain[2].readonly:
+            return out, plain[2]
+    raise LookupError
 
 
 def convert(values: Any, framework: str, dtype: str, out: Any) -> Any:
-    """A copy of a host array in `out` or else in its framework, or None if that is not simple."""
-    if type(out) is ndarray and out.flags.carray:
-        if out.shape != values.shape or out.dtype != values.dtype:
+    """A copy of a small array in `out` or else in its framework, or None if that is not simple."""
+    if out is None:
+        try:
+            adapter = adapter_named(framework)
+        except CommError:
+            return None
+        usable = adapter.on_host and adapter.holds(dtype) is None
+        return adapter.wrap(values.copy()) if usable else None
+    if type(out) is ndarray:
+        if out.shape != values.shape or out.dtype != values.dtype or not out.flags.carray:
             return None
         out[...] = values
         return out
-    try:
-        if out is None:
-            adapter = adapter_named(framework)
-            usable = adapter.on_host and adapter.holds(dtype) is None
-            return adapter.wrap(values.copy()) if usable else None
-        own = ADAPTERS.get(type(out))
-        if not own or own.describe(out)[1:] != (dtype, values.shape, False) or own.unwritable(out):
-            return None
-    except CommError:
+    own = ADAPTERS.get(type(out))
+    if own is None or (plain := own.plain(out)) is None:
         return None
-    own.target(out)[...] = values
+    if plain[0] != dtype or plain[1] != values.shape or plain[2].readonly:
+        return None
+    plain[2][:] = values.tobytes()
     own.changed(out)
     return out

@@ -32,6 +32,7 @@ _HELLO = Struct("<4sHI?")  # magic, version, rank, whether a goodbye follows
 _MAGIC = b"CMLB"
 # kind, framework, dtype, dimensions, tag, group, shape
 ARRAY_PREFIX = [Struct(f"<BBBBIQ{ndim}I") for ndim in range(MAX_DIMS + 1)]
+SERIAL = Struct("<Q")  # follows that in place of a large array's bytes
 _PREFIX = Struct("<B3xIQQ")  # kind, tag, group, the frame's length
 _TREE = Struct("<B3xIQQQQQQ")  # then serial, stamp, the header's and the scalars' lengths
 
@@ -147,6 +148,9 @@ def read_frame(data: memoryview, limit: int, ranks: int = 1) -> tuple[Envelope |
             layout = layout_of(encode((0, [spec], False)))
             scalars, serial, stamp, scalar_bytes = [], 0, 0, 0
             start = prefix.size
+            if layout.has_payload:
+                (serial,) = SERIAL.unpack_from(data, start)
+                start += SERIAL.size
             length = start + layout.inline_bytes
         elif kind == TREE:
             _, tag, group, length, serial, stamp, size, scalar_bytes = _TREE.unpack_from(data)

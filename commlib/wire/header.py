@@ -9,13 +9,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import lru_cache
 from math import prod
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
 from commlib.arrays import FRAMEWORKS
 from commlib.arrays.adapter import Spec
-from commlib.arrays.dtypes import BY_NAME, DType, dtype_named
+from commlib.arrays.dtypes import BY_NAME, dtype_named
 from commlib.errors import ProtocolError
 from commlib.wire.scalars import DECODE_ERRORS, is_scalar, restore
 
@@ -24,6 +24,7 @@ INLINE = 192 << 10  # packed host arrays ride in the frame up to this total
 MAX_DEPTH = 100
 MAX_NODES = 2_000_000
 MAX_DIMS = 32
+_VAST = 1 << 62
 _MAX_CACHED = 256 << 10
 
 
@@ -52,7 +53,11 @@ class ClassNode(Branch, tag=3):
 Node = int | ListNode | TupleNode | DictNode | ClassNode
 
 # The tree, its arrays, and whether GPU arrays travel on the GPU.
-_decode = msgspec.msgpack.Decoder(tuple[Node, list[Spec], bool], ext_hook=restore).decode
+_Shape = Annotated[
+    tuple[Annotated[int, msgspec.Meta(ge=0)], ...], msgspec.Meta(max_length=MAX_DIMS)
+]
+_Header = tuple[Node, list[tuple[str, str, _Shape, bool]], bool]
+_decode = msgspec.msgpack.Decoder(_Header, ext_hook=restore).decode
 
 Packed = list[tuple[int, int]]  # (array, offset)
 
@@ -77,20 +82,26 @@ class Layout:
         if len(used) != len(self.specs):
             raise ValueError("it describes arrays that its tree does not hold")
 
-        self.dtypes: list[DType] = []
-        self.sizes: list[int] = []
+        self.kinds = {(framework, name, gpu) for framework, name, _, gpu in self.specs}
+        for framework, name, gpu in self.kinds:
+            if framework not in FRAMEWORKS or (gpu and name not in BY_NAME):
+                raise ValueError(f"there is no {name[:40]} array in {framework[:40]!r}")
+        named = {name: dtype_named(name) for _, name, _ in self.kinds}
+        self.dtypes = [named[spec[1]] for spec in self.specs]
+        self.sizes = [
+            prod(spec[2]) * dtype.itemsize for spec, dtype in zip(self.specs, self.dtypes)
+        ]
         self.packed: Packed = []
         self.packed_bytes = 0
         self.large: list[int] = []
         self.gpu_large: list[int] = []
         small_on_gpu: dict[str, list[int]] = {}
-        for index, (framework, name, shape, gpu) in enumerate(self.specs):
-            dtype = dtype_named(name)
-            size = _size(shape, dtype)
-            if framework not in FRAMEWORKS or (gpu and name not in BY_NAME):
-                raise ValueError(f"there is no {name} array in {framework[:40]!r}")
-            self.dtypes.append(dtype)
-            self.sizes.append(size)
+        for index, size in enumerate(self.sizes):
+            framework, _, shape, gpu = self.specs[index]
+            if not 0 < size < _VAST and (
+                size or prod(n or 1 for n in shape) * self.dtypes[index].itemsize >= _VAST
+            ):
+                raise ValueError("an array is too large to exist")
             if gpu and direct and size:
                 small = size <= SMALL
                 (small_on_gpu.setdefault(framework, []) if small else self.gpu_large).append(index)
@@ -100,7 +111,6 @@ class Layout:
                 self.packed.append((index, self.packed_bytes))
                 self.packed_bytes += size
 
-        self.kinds = {(framework, name, gpu) for framework, name, _, gpu in self.specs}
         self.nbytes = sum(self.sizes)
         self.bundled = self.packed_bytes > INLINE
         self.inline_bytes = 0 if self.bundled else self.packed_bytes
@@ -138,20 +148,15 @@ class Layout:
             if len(node.fields) != len(node.items):
                 raise ValueError("a class's fields do not match its values")
             self.classes.append(node)
+        count = len(self.specs)
         for item in node.items:
-            self._check(item, depth + 1, used)
+            if type(item) is int and 0 <= item < count:
+                used.add(item)
+            else:
+                self._check(item, depth + 1, used)
 
     def path_of(self, leaf: int, root: str) -> str:
         return next(path for path, node in leaves(self.tree, root) if node == leaf)
-
-
-def _size(shape: tuple[int, ...], dtype: DType) -> int:
-    if len(shape) > MAX_DIMS or (shape and min(shape) < 0):
-        raise ValueError("an array's shape is impossible")
-    size = prod(shape) * dtype.itemsize
-    if (size or prod(n or 1 for n in shape) * dtype.itemsize) >= 1 << 62:
-        raise ValueError("an array is too large to exist")
-    return size
 
 
 def _key(key: Any, depth: int) -> Any:

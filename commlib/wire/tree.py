@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from commlib.arrays import adapter_for, adapter_named
+from commlib.arrays import ADAPTERS, adapter_for, adapter_named
 from commlib.arrays.adapter import Adapter, Spec, show
 from commlib.arrays.dtypes import NAMES
 from commlib.errors import UnsupportedType, UsageError
@@ -118,6 +118,8 @@ class Flat:
                     arrays.append(value)
                     self.adapters.append(_NUMPY)
                     self.specs.append(("numpy", name, value.shape, False))
+                elif (adapter := ADAPTERS.get(type(value))) is not None:
+                    items.append(self._array(value, adapter, depth + 1))
                 else:
                     items.append(self._visit(value, depth + 1))
         except _Refused as refused:
