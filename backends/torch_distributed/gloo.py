@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import os
+import time
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,7 @@ from .rendezvous import LOOPBACK, Meeting, dist
 from .waiters import FOREVER, Waiters, Waiting
 
 _JOIN_SECONDS = 1.0
+_HEAD_START_FROM, _HEAD_START_SECONDS = 32 << 20, 0.001
 _DTYPES = ("int8", "uint8", "int32", "int64", "float32", "float64")
 _BACKENDS: weakref.WeakSet[GlooBackend] = weakref.WeakSet()
 
@@ -92,6 +95,10 @@ class GlooBackend:
         _BACKENDS.add(self)
 
     def isend(self, data: Bytes, dst: int, lane: int) -> Waiting:
+        if len(data) >= _HEAD_START_FROM:
+            # If the receive is posted first, this thread starts the write. Otherwise gloo's own
+            # does, tends to share a core with the receiver's, and takes half as long again.
+            time.sleep(_HEAD_START_SECONDS)
         return self._waiters.add(self._group.send([_tensor(data)], dst, lane), (dst, lane, "send"))
 
     def irecv(self, into: memoryview, src: int, lane: int) -> Waiting:
@@ -121,6 +128,11 @@ class GlooBackend:
 
     def abort(self, reason: str) -> None:
         self.close()
+
+
+class _All(list[Waiting]):
+    def done(self) -> bool:
+        return all(waiting.done() for waiting in self)
 
 
 class GlooCollectives:
@@ -153,13 +165,10 @@ class GlooCollectives:
         options.rootRank, options.timeout = root, FOREVER
         return self._started(self.group.broadcast([_tensor(data)], options))
 
-    def all_gather(self, blocks: memoryview, sizes: Sequence[int]) -> Waiting | None:
-        if len(set(sizes)) > 1:
-            return None
-        parts = list(_tensor(blocks).chunk(len(sizes)))
-        options = dist.distributed_c10d.AllgatherOptions()
-        options.timeout = FOREVER
-        return self._started(self.group.allgather([parts], [parts[self.group.rank()]], options))
+    def all_gather(self, blocks: memoryview, sizes: Sequence[int]) -> _All:
+        """gloo's own needs equal sizes, and copies. A broadcast from each rank does neither."""
+        places = enumerate(zip(sizes, accumulate(sizes)))
+        return _All([self.broadcast(blocks[end - n : end], rank) for rank, (n, end) in places if n])
 
     def all_to_all(
         self, data: memoryview, sizes: Sequence[int], into: memoryview, into_sizes: Sequence[int]

@@ -33,6 +33,7 @@ class Background:
     def _run(self) -> None:
         engine = self._engine
         calls, prepared = engine.calls, False
+        tick = _TICK * (4 if engine.wakes else 1)  # such a transport moves data by itself
         active = swept = tidied = monotonic()
         while not self._stopped:
             now = monotonic()
@@ -56,11 +57,11 @@ class Background:
                     raise
                 if moved:
                     active = now
-                if not calling and (moved or engine.moving):
+                if not calling and (moved or engine.moving or engine.wakes):
                     if not moved:
                         engine.pause(now, now - active, _LONGEST_NAP)
                     continue
             nap = min((now - active) / 16, _LONGEST_NAP)
-            engine.dozing = nap > _TICK
-            engine.alarm.wait(max(nap, _TICK))
+            engine.dozing = nap > tick
+            engine.alarm.wait(max(nap, tick))
             engine.alarm.clear()

@@ -137,7 +137,9 @@ class Engine:
     def pause(self, now: float, quiet: float, most: float) -> None:
         """Idles for longer the longer it has been quiet, so that lateness stays in proportion."""
         if self.wakes:
-            self.backend.idle(min(max(quiet / 8, 0.0002), 0.02, most))
+            # Waking for nothing takes the processor from the transport's own threads.
+            timed = self.matcher.held or self.chores or self.rank in self.links or self.gpu.in_use
+            self.backend.idle(min(max(quiet / 8, 0.0002 if timed else 0.005), 0.02, most))
         elif quiet < _YIELD_SECONDS or (now < self.busy_until and self.moving):
             self.backend.idle(0)
         else:
