@@ -29,7 +29,8 @@ GPU, TESTS = with_start("# needs a GPU"), with_start("# test_")
 
 @pytest.mark.parametrize("code", [b for b in blocks("python") if b not in GPU + TESTS])
 @pytest.mark.ranks(2, backends=["mpi"])
-def test_scripts(comm, code):
+def test_scripts(comm, code, monkeypatch):
+    monkeypatch.setenv("COMMLIB_DEVICE", "cpu")  # torch cannot use the stand-in's GPUs
     exec(code, {"__name__": "__main__"})
 
 

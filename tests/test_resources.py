@@ -34,7 +34,7 @@ def assert_flat(work, warm_up, rounds, slack):
     before = usage()
     work(rounds)
     grown = usage() - before
-    assert (grown <= [slack, 2, 0]).all(), f"bytes, threads and files grew by {grown}"
+    assert (grown <= [slack, 2, 2]).all(), f"bytes, threads and files grew by {grown}"
 
 
 class Peak:

@@ -14,7 +14,8 @@ sys.path.append(str(jobs.ROOT / "examples"))
 import ulysses_attention
 import vision_language
 
-on_ranks = pytest.mark.ranks(1, 2, 3, 4, backends=["mpi", "torch"], deadline=60)
+DEVICE = None if torch.cuda.is_available() else "cpu"  # torch cannot use the stand-in's GPUs
+on_ranks = pytest.mark.ranks(1, 2, 3, 4, backends=["mpi", "torch"], deadline=60, device=DEVICE)
 
 
 def seeded(example, device):

@@ -258,6 +258,9 @@ class Engine:
         return False
 
     def wants(self, link: Link, key: Key) -> bool:
+        """Unwanted payloads are taken in and thrown away, so that their sends end."""
+        if link.said_goodbye and link.goodbye is None:
+            return True  # for now, so that the peer learns first that they were not received
         if self.closing and not (key in link.posted or key in self.matcher.posted_any):
             return False
         return key[0] not in self.departures or self.departures[key[0]].members is None
@@ -317,30 +320,20 @@ class Engine:
         if self.failure is not None:
             return
         self.gpu.order.forget(link)
-        dropped = set(goodbye.dropped)
-        self._lose(
-            link,
-            goodbye.reason,
-            lambda send: (
-                send.serial > goodbye.seen
-                or send.serial in dropped
-                or (send.slot is not None and send.slot.cancelled)
-            ),
-        )
-        for message in list(link.unposted.values()):
-            self.matcher.admit(message)  # an eager transport holds them, and is about to go
-
-    def _lose(self, link: Link, reason: str, lost: Callable[[Send], bool]) -> None:
         sends = [item for item in self.moving if isinstance(item, Send) and item.link is link]
-        for send in [*filter(lost, sends), *link.backlog]:
-            send.end(PeerError(f"{send}: the message was not received, as {reason}"))
+        for send in [*sends, *link.backlog]:
+            send.end_if_dropped(goodbye)
         link.backlog.clear()
         self.matcher.end_receives(Receive.hopeless)
         self.forget_departed()
+        self.matcher.drop_unwanted(link)
+        for message in list(link.unposted.values()):
+            self.matcher.admit(message)  # an eager transport holds them, and is about to go
 
     def _answer_goodbyes(self) -> None:
         """The answer lets a peer tear its transport down, so it waits for what is in flight."""
-        busy = {item.link.rank for item in self.moving if item.link is not None}
+        wanted = [item for item in self.moving if not (isinstance(item, Send) and item.error)]
+        busy = {item.link.rank for item in wanted if item.link is not None}
         busy.update(peer for watch in self.gpu.watches for peer in watch.peers)
         for link in [link for link in self._unanswered if link.rank not in busy]:
             self._unanswered.remove(link)

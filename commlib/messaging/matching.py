@@ -213,6 +213,8 @@ class Matcher:
         self._next_admission = now + 0.001
         for message in list(self.held):
             envelope = message.envelope
+            if envelope.serial and message.link.said_goodbye:
+                continue
             if envelope.serial:
                 delay = _PARK_AFTER + sum(envelope.layout.host_sizes) / _PARK_BYTES_PER_SECOND
                 if now - message.arrived < (min(delay, _PARK_WHEN_STALLED) if stalled else delay):

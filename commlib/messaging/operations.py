@@ -16,7 +16,7 @@ from commlib.messaging.parcel import Parcel
 from commlib.messaging.site import Site
 from commlib.protocol import Transfer
 from commlib.wire import frames
-from commlib.wire.frames import CHANNEL_TAG, MAX_TAG, Key
+from commlib.wire.frames import CHANNEL_TAG, MAX_TAG, Goodbye, Key
 from commlib.wire.header import Layout
 from commlib.wire.tree import build
 
@@ -150,6 +150,11 @@ class Send(Operation):
         if self.call != "isend" and gpu.order.unsent_bytes <= gpu.budget:
             self.end()  # it sends a snapshot, so the caller need not wait
         return False
+
+    def end_if_dropped(self, goodbye: Goodbye) -> None:
+        taken = self.started and self.serial <= goodbye.seen and self.serial not in goodbye.dropped
+        if not taken or (self.slot is not None and self.slot.cancelled):
+            self.end(PeerError(f"{self}: the message was not received, as {goodbye.reason}"))
 
     def withdraw(self) -> bool:
         if not self.started:

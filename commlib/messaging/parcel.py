@@ -73,7 +73,12 @@ class Parcel:
         self.packed: list[Bytes]
         adapters, arrays = flat.adapters, flat.arrays
         if not on_gpu:
-            self.packed = [adapters[i].tobytes(arrays[i]) for i, _ in layout.packed]
+            self.packed = [
+                a.tobytes()
+                if type(a := arrays[i]) is np.ndarray and a.dtype.isnative
+                else adapters[i].tobytes(a)
+                for i, _ in layout.packed
+            ]
             self.large = [as_bytes(adapters[i].read(arrays[i])).data for i in layout.large]
             return
 

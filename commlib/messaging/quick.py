@@ -120,7 +120,7 @@ def send(endpoint: Endpoint, obj: Any, dst: int, tag: int, top: int = MAX_TAG) -
         endpoint.bytes_sent += nbytes
     engine.calls += 1
     if not small:
-        if not _briefly(endpoint, transfer):
+        if not (_briefly(endpoint, transfer) and link.open):
             _finish(endpoint, ArraySend(endpoint, link, tag, serial, transfer, obj), nbytes)
     elif engine.dozing:
         engine.kick()
@@ -238,6 +238,8 @@ def _finish(endpoint: Endpoint, op: ArraySend | ArrayReceive, nbytes: int) -> No
         if engine.failure is not None:
             engine.abandon(op)
             engine.check()
+        if isinstance(op, ArraySend) and op.link.goodbye is not None:
+            op.end_if_dropped(op.link.goodbye)
         engine.start(op, nbytes)
     endpoint.complete(op, engine.timeout)
 

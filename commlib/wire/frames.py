@@ -140,6 +140,8 @@ def read_frame(data: memoryview, limit: int, ranks: int = 1) -> tuple[Envelope |
         kind = data[0]
         if kind == CONTROL:
             length = frame_length(data)
+            if length > len(data):
+                raise ProtocolError("a control frame is longer than its transfer")
             return _decode_control(data[_PREFIX.size : length]), length
         if kind == ARRAY:
             prefix = ARRAY_PREFIX[data[3]]

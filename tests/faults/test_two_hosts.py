@@ -64,6 +64,10 @@ def hosts():
             ip("-n", name, "addr", "add", f"{address}/24", "dev", "cable")
             ip("-n", name, "link", "set", "cable", "up")
             ip("-n", name, "link", "set", "lo", "up")
+        end = time.monotonic() + 10  # UCX passes over a device that has no carrier yet
+        while not all("state UP" in ip("-n", name, "link", "show", "cable") for name in names):
+            assert time.monotonic() < end
+            time.sleep(0.05)
         yield names
     finally:
         for name in names:

@@ -96,3 +96,15 @@ def test_a_wrap_that_one_rank_skips_times_out(comm):
     if comm.rank == 1:
         group.Idup()[1].Wait()  # MPI cannot cancel rank 0's half
     comm.barrier()
+
+
+@pytest.mark.ranks(2, max_buffered_bytes=0)
+def test_a_send_that_a_closing_peer_never_took_is_an_error(comm):
+    big = np.ones(100_000)
+    if comm.rank == 0:
+        request = comm.isend({"big": big}, 1, tag=1)
+        for call in (lambda: comm.send(big, 1), request.wait):
+            with pytest.raises(commlib.PeerError, match="not received, as rank 1 closed"):
+                call()
+    else:
+        comm.probe(0)

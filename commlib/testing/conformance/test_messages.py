@@ -271,15 +271,6 @@ def test_a_closed_peer_is_named_and_its_messages_stay(comm):
     assert comm.sendrecv(comm.rank, 1 - comm.rank, 1 - comm.rank) == 1 - comm.rank
 
 
-@pytest.mark.ranks(2, max_buffered_bytes=0)
-def test_a_send_that_a_closing_peer_never_took_is_an_error(comm):
-    if comm.rank == 0:
-        with pytest.raises(commlib.PeerError, match="not received, as rank 1 closed"):
-            comm.send(np.ones(MIB), 1)
-    else:
-        comm.probe(0)
-
-
 @pytest.mark.ranks(3)
 def test_leaving_with_an_exception_tells_the_peers(comm):
     if comm.rank == 1:
