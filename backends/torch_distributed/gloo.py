@@ -24,7 +24,7 @@ from .rendezvous import LOOPBACK, Meeting, dist
 from .waiters import FOREVER, Waiters, Waiting
 
 _JOIN_SECONDS = 1.0
-_HEAD_START_FROM, _HEAD_START_SECONDS = 32 << 20, 0.001
+_HEAD_START_FROM, _HEAD_START_SECONDS = 8 << 20, 0.0007
 _DTYPES = ("int8", "uint8", "int32", "int64", "float32", "float64")
 _BACKENDS: weakref.WeakSet[GlooBackend] = weakref.WeakSet()
 

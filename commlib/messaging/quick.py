@@ -34,6 +34,7 @@ _UNPACK = [prefix.unpack_from for prefix in ARRAY_PREFIX]
 _START = [prefix.size for prefix in ARRAY_PREFIX]
 _HALF_WINDOW = WINDOW // 2
 _UNASKED_SENDS = 16
+_TINY = 4096  # above this, an extra copy or a frame kept for long costs more than avoiding it
 _SPINS = range(64)  # polls before the first yield: about as long as a reply takes
 _PATIENCE = 0.001  # then the general path takes over, and serves the other peers too
 
@@ -78,7 +79,7 @@ def send(endpoint: Endpoint, obj: Any, dst: int, tag: int, top: int = MAX_TAG) -
         if type(dst) is not int or type(tag) is not int or tag > top:
             return False
         data: Bytes
-        if type(obj) is ndarray and (nbytes := obj.nbytes) <= SMALL:
+        if type(obj) is ndarray and (nbytes := obj.nbytes) <= _TINY:
             framework, dtype, shape, data = 0, NAMES[obj.dtype], obj.shape, obj.tobytes()
         else:
             adapter = ADAPTERS.get(type(obj))
@@ -111,7 +112,7 @@ def send(endpoint: Endpoint, obj: Any, dst: int, tag: int, top: int = MAX_TAG) -
             link.credit -= len(frame) + OVERHEAD
             if link.arrival is None and link.overflow is None:
                 link.arrival = link.irecv(link.buffer, rank, FRAME_LANE)
-            if len(sending) > _UNASKED_SENDS:
+            if len(sending) > _UNASKED_SENDS or (nbytes > _TINY and not engine.wakes):
                 reap(sending)
         except Exception as error:
             engine.broke(link, error)
