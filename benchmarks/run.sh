@@ -15,3 +15,4 @@ python -m commlib bench benchmarks/results/{mpi,torch}.json --markdown --plot do
 python benchmarks/waiting.py
 python benchmarks/growth.py
 OMP_NUM_THREADS=1 "${COMMLIB_MPIRUN:-mpirun}" -n 2 python benchmarks/pipeline.py
+OMP_NUM_THREADS=1 "${COMMLIB_MPIRUN:-mpirun}" -n 2 python benchmarks/costs.py
