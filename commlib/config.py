@@ -97,7 +97,7 @@ def _table(document: Any, source: str) -> dict[str, Any]:
 def _once(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
     table: dict[Any, Any] = {}
     for key, value in pairs:
-        if key in (*_KEYS, "commlib") and table.get(key, value) != value:
+        if key in (*_KEYS, "commlib") and key in table and table[key] != value:
             raise ValueError(f"{key} is given twice, as {table[key]!r} and {value!r}")
         table[key] = value
     return table

@@ -47,6 +47,7 @@ def test_files_as_people_save_them(tmp_path, name):
         ("c.toml", "timeout = 3".encode("utf-16"), "save it as UTF-8"),
         ("c.json", b'{"timeout": 1, "timeout": 2}', "timeout is given twice"),
         ("c.json", b'{"timeout": 1,}', "line 1"),
+        ("c.json", b'{"timeout": NaN}', "timeout must be"),
         ("c.json", b"[]", "expected keys and values"),
         ("c.yaml", b"timeout: 1\ntimeout: 2", "timeout is given twice"),
         ("c.yaml", b"timeout: !!python/name:os.system", "constructor"),

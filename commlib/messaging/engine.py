@@ -152,7 +152,7 @@ class Engine:
                 moved = self._sweep()
             except BaseException:
                 if self._midway:
-                    self.fail(UsageError(f"rank {self.rank} was interrupted in mid-transfer"))
+                    self.interrupted()
                 raise
         if self.chores and self._chore_lock.acquire(blocking=False):
             try:
@@ -208,7 +208,7 @@ class Engine:
             moved = self._midway = True
             link.backlog.popleft().start()
         # Where asking about a send wakes a thread, it pays to ask about many at once.
-        if len(link.sending) > 8 * self.wakes or not link.open:
+        if len(link.sending) > 8 * self.wakes or not (link.open and self.waiters):
             reap(link.sending)
         return moved
 
@@ -353,7 +353,7 @@ class Engine:
         except Exception as error:
             self.broke(link, error)
         except BaseException:
-            self.fail(UsageError(f"rank {self.rank} was interrupted in mid-transfer"))
+            self.interrupted()
             raise
 
     def broke(self, link: Link | None, error: Exception) -> None:
@@ -386,6 +386,11 @@ class Engine:
         if tell:
             self.tell_failure(reason)
         self.on_failure()
+
+    def interrupted(self, memory: object = None) -> None:
+        """Ctrl-C came between two steps that belong together."""
+        self.abandon(memory)
+        self.fail(UsageError(f"rank {self.rank} was interrupted in mid-transfer"))
 
     def fail_now(self, error: CommError) -> None:
         """`fail`, for a caller that does not hold the lock."""

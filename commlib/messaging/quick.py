@@ -18,7 +18,7 @@ import numpy as np
 from commlib.arrays import ADAPTERS, adapter_named
 from commlib.arrays.dtypes import BY_NAME, NAMES, NUMERIC, as_bytes
 from commlib.arrays.memory import allocate
-from commlib.errors import CommError, UsageError
+from commlib.errors import CommError
 from commlib.messaging.endpoint import Endpoint
 from commlib.messaging.engine import Engine
 from commlib.messaging.link import FRAME_LANE, OVERHEAD, WINDOW, Link, lane_of, reap
@@ -117,11 +117,14 @@ def send(endpoint: Endpoint, obj: Any, dst: int, tag: int, top: int = MAX_TAG) -
         except Exception as error:
             engine.broke(link, error)
             engine.check()
+        except BaseException:
+            engine.interrupted(obj)
+            raise
         endpoint.messages_sent += 1
         endpoint.bytes_sent += nbytes
     engine.calls += 1
     if not small:
-        if not (_briefly(endpoint, transfer) and link.open):
+        if not (_briefly(endpoint, transfer, obj) and link.open):
             _finish(endpoint, ArraySend(endpoint, link, tag, serial, transfer, obj), nbytes)
     elif engine.dozing:
         engine.kick()
@@ -186,6 +189,9 @@ def receive(
                     link.seen = serial
             except Exception:
                 return None
+            except BaseException:
+                engine.interrupted(out)
+                raise
             link.arrival = None
             endpoint.messages_received += 1
             endpoint.bytes_received += nbytes
@@ -197,7 +203,7 @@ def receive(
                 return result
     if transfer is not None:
         # A sender that gave up meanwhile may have changed its array, and then says so in a frame.
-        if not (_briefly(endpoint, transfer) and _no_frame(engine, link)):
+        if not (_briefly(endpoint, transfer, result) and _no_frame(engine, link)):
             _finish(endpoint, ArrayReceive(endpoint, link, tag, transfer, result), nbytes)
         if out is not None:
             ADAPTERS[type(out)].changed(out)
@@ -207,7 +213,7 @@ def receive(
     return receive(endpoint, src, tag, out, top, largest, True)
 
 
-def _briefly(endpoint: Endpoint, transfer: Transfer) -> bool:
+def _briefly(endpoint: Endpoint, transfer: Transfer, array: Any) -> bool:
     try:
         with endpoint.engine.lock:
             if transfer.done():
@@ -216,10 +222,8 @@ def _briefly(endpoint: Endpoint, transfer: Transfer) -> bool:
     except Exception:  # the general path will meet it again, and report it
         return False
     except BaseException:
-        endpoint.engine.abandon(transfer)
-        endpoint.engine.fail_now(
-            UsageError(f"rank {endpoint.rank} was interrupted in mid-transfer")
-        )
+        with endpoint.engine.lock:
+            endpoint.engine.interrupted((transfer, array))
         raise
 
 
