@@ -20,6 +20,11 @@ from commlib.messaging.trace import Trace
 OPEN: list[Session] = []
 
 
+def _raised(error: BaseException) -> str:
+    text = "".join(traceback.format_exception_only(error)).strip()
+    return f"raised {text}\n{''.join(traceback.format_tb(error.__traceback__))}".rstrip()
+
+
 class Session:
     def __init__(self, backend: str, engine: Engine) -> None:
         self.backend = backend
@@ -57,19 +62,21 @@ class Session:
         self._groups[number] = Group(endpoint)
         return self._groups[number]
 
-    def close_group(self, group: Group, how: str = "closed") -> None:
+    def close_group(self, group: Group, how: str | None = None) -> None:
         with self._lock:
             if group.endpoint.closed or self._forked:
                 return
             try:
                 if group is not self.whole:
-                    closing.leave(group.endpoint)
+                    closing.leave(group.endpoint, how or "closed this sub-group")
                     return
                 try:
                     for child in list(self._groups.values()):
-                        self.close_group(child)
+                        self.close_group(child, how)
                 finally:
-                    closing.say_goodbye(group.endpoint, f"rank {self.engine.rank} {how}")
+                    closing.say_goodbye(
+                        group.endpoint, f"rank {self.engine.rank} {how or 'closed'}"
+                    )
             except BaseException as error:
                 if not isinstance(error, CommError):
                     self._fail(error)
@@ -85,17 +92,14 @@ class Session:
                 return
             # With nothing in flight, a sub-group can go alone, and the program may recover.
             if group is not self.whole and closing.is_quiet(endpoint):
-                self.close_group(group)
+                self.close_group(group, _raised(error))
                 return
             self._fail(error)
             self._release(group)
 
     def _fail(self, error: BaseException) -> None:
-        text = "".join(traceback.format_exception_only(error)).strip()
-        where = "".join(traceback.format_tb(error.__traceback__)).rstrip()
-        reason = f"rank {self.engine.rank} raised {text}\n{where}".rstrip()
         with self.engine.lock:
-            self.engine.fail(PeerError(reason))
+            self.engine.fail(PeerError(f"rank {self.engine.rank} {_raised(error)}"))
 
     def _release(self, group: Group) -> None:
         endpoint, engine = group.endpoint, self.engine

@@ -205,7 +205,8 @@ class Task(Operation):
             }
         else:
             departures = engine.departures.get(endpoint.group)
-            counts = {} if departures is None else departures.collectives.copy()
+            notices = {} if departures is None else departures.notices.copy()
+            counts = {rank: notice.collectives for rank, notice in notices.items()}
         for rank, count in counts.items():
             if count <= self._number:
                 reason = endpoint.departure(engine.links[rank])

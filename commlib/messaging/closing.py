@@ -11,7 +11,7 @@ from commlib.messaging.link import Link, reap
 from commlib.messaging.matching import Intake
 from commlib.messaging.operations import Operation, Receive, Send
 from commlib.messaging.report import situation
-from commlib.wire.frames import Goodbye, Leave
+from commlib.wire.frames import Goodbye, Leave, fitted
 
 _GRACE_SECONDS = 1.0  # how long a failed rank tries to tell the others
 
@@ -80,7 +80,7 @@ def _stop_wanting(endpoint: Endpoint) -> None:
         engine.attempt(link, engine.matcher.drop_unwanted, link)
 
 
-def leave(endpoint: Endpoint) -> None:
+def leave(endpoint: Endpoint, how: str) -> None:
     """Closes a sub-group."""
     engine = endpoint.engine
     if engine.failure is not None:
@@ -91,7 +91,9 @@ def leave(endpoint: Endpoint) -> None:
         _stop_wanting(endpoint)
         for rank in endpoint.members:
             link = engine.links[rank]
-            engine.attempt(link, link.tell, Leave(endpoint.group, endpoint.collectives))
+            engine.attempt(
+                link, link.tell, Leave(endpoint.group, endpoint.collectives, fitted(how))
+            )
         engine.forget_departed()
     engine.step()
     if endpoint.gpu_link is not None:

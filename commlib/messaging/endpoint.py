@@ -118,8 +118,8 @@ class Endpoint:
     def departure(self, link: Link) -> str | None:
         """Why the peer takes no further part in this group, if so."""
         departures = self.engine.departures.get(self.group)
-        if departures is not None and link.rank in departures.collectives:
-            return f"rank {self.rank_of(link)} closed this sub-group"
+        if departures is not None and link.rank in departures.notices:
+            return f"rank {self.rank_of(link)} {departures.notices[link.rank].how}"
         return None if link.goodbye is None else link.goodbye.reason
 
     def site(self) -> Site:

@@ -44,7 +44,7 @@ class Moving(Protocol):
 class Departures:
     """Who has closed a sub-group. Forgotten once all its members have."""
 
-    collectives: dict[int, int] = field(default_factory=dict)  # how many each had finished
+    notices: dict[int, Leave] = field(default_factory=dict)
     members: tuple[int, ...] | None = None  # set when this rank closes it
 
 
@@ -251,7 +251,7 @@ class Engine:
                 link.answer = frame
         elif isinstance(frame, Leave):
             departures = self.departures.setdefault(frame.group, Departures())
-            departures.collectives[link.rank] = frame.collectives
+            departures.notices[link.rank] = frame
             self.on_leave(frame.group)
             self.matcher.end_receives(Receive.hopeless)
             self.forget_departed()
@@ -268,7 +268,7 @@ class Engine:
     def forget_departed(self) -> None:
         for group, departures in list(self.departures.items()):
             if departures.members is not None and all(
-                rank in departures.collectives or self.links[rank].finished
+                rank in departures.notices or self.links[rank].finished
                 for rank in departures.members
             ):
                 del self.departures[group]
@@ -406,10 +406,7 @@ class Engine:
                 if relayed
                 else f"rank {self.rank} failed with {type(error).__name__}: {error}"
             )
-        if len(reason) > frames.MAX_REASON:
-            half = frames.MAX_REASON // 2
-            reason = f"{reason[:half]}\n...\n{reason[-half:]}"
-        goodbye = Goodbye(reason.encode(errors="replace").decode(), True)
+        goodbye = Goodbye(frames.fitted(reason), True)
         for rank in range(self.size):
             if rank != self.rank:
                 self.say_goodbye(self.link_to(rank, greet=False), goodbye)

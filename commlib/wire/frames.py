@@ -55,6 +55,7 @@ class Leave(Control, tag=1):
 
     group: Count
     collectives: Count
+    how: str  # follows "rank N"
 
 
 class Goodbye(Control, tag=2):
@@ -97,6 +98,13 @@ class Envelope(NamedTuple):
     inline: Bytes
     serial: int = 0  # counts the sender's messages with payloads to this rank
     stamp: int = 0
+
+
+def fitted(reason: str) -> str:
+    """Any text, made short and valid enough for a control frame."""
+    if len(reason) > MAX_REASON:
+        reason = f"{reason[: MAX_REASON // 2]}\n...\n{reason[-MAX_REASON // 2 :]}"
+    return reason.encode(errors="replace").decode()
 
 
 def hello(rank: int, goodbye: Goodbye | None) -> bytearray:

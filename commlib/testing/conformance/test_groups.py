@@ -61,6 +61,18 @@ def test_closing_a_sub_group_tells_its_members_only(comm):
     assert comm.all_reduce(1) == 2
 
 
+@pytest.mark.ranks(2)
+def test_an_exception_in_a_sub_groups_block_reaches_its_members(comm):
+    kind, text = (
+        (KeyError, "lost") if comm.rank else (commlib.PeerError, "1 raised KeyError: 'lost")
+    )
+    with pytest.raises(kind, match=text), comm.mesh(dp=-1) as mesh:
+        if comm.rank:
+            raise KeyError("lost batch")
+        mesh["dp"].recv(1)
+    assert comm.all_reduce(1) == 2
+
+
 def size_of(src, dst, thread, step):
     return int(
         np.random.default_rng([src, dst, thread, step]).choice([0, 8, 5000, 70_000, 400_000])
