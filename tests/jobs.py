@@ -26,7 +26,8 @@ class Result:
 def start(command, env=None, cwd=None):
     return subprocess.Popen(
         [str(part) for part in command],
-        env=mpirun.environment() | {"PYTHONUNBUFFERED": "1"} | (env or {}),
+        # Open MPI gives ranks a terminal, which would bring colours into their output.
+        env=mpirun.environment() | {"PYTHONUNBUFFERED": "1", "TERM": "dumb"} | (env or {}),
         cwd=cwd,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

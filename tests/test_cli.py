@@ -66,8 +66,7 @@ def test_doctor_reports_a_launcher_that_fails(tmp_path):
 
 
 def test_doctor_checks_a_launchers_own_ranks():
-    plain = {"TERM": "dumb"}  # Open MPI gives ranks a terminal, so there would be colours
-    result = jobs.run(jobs.under_mpirun(3, *DOCTOR, "--framework", "numpy"), plain)
+    result = jobs.run(jobs.under_mpirun(3, *DOCTOR, "--framework", "numpy"))
     assert result.code == 0, result.output
     assert re.findall(r"rank (\d): .*numpy", result.output) == ["0", "1", "2"]
     assert len(re.findall(r"mpi +ok +ok", result.output)) == 1
