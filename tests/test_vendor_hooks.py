@@ -61,3 +61,27 @@ def test_a_backend_that_lacks_a_method_is_told_which(install):
     install(lambda job: SimpleNamespace(rank=0, world_size=1, isend=0, irecv=0, idle=0, close=0))
     with pytest.raises(commlib.BackendUnavailable, match=r"lacks \['abort'\]"):
         commlib.init("vendor")
+
+
+def test_a_native_collectives_error_gives_way_to_the_rank_that_caused_it(install):
+    def lost():
+        raise ConnectionError("somebody has gone")
+
+    def start(job):
+        backend, native = local.start(job), Declining([])
+        native.reduce = lambda *_: SimpleNamespace(done=lambda: job.rank in culprits or lost())
+        backend.open_collectives = lambda members, name: native
+        return backend
+
+    def work(comm):
+        if comm.rank in culprits:
+            with pytest.raises(KeyError), comm:
+                comm.all_reduce(np.ones(2, np.float32))
+                raise KeyError("the cause")
+        else:
+            with pytest.raises(commlib.PeerError, match=text):
+                comm.all_reduce(np.ones(2, np.float32))
+
+    install(start)
+    for culprits, text in (([1], "rank 1 raised KeyError"), ([], "somebody has gone")):  # noqa: B007
+        run_ranks(work, 2, backend="vendor", deadline=60)

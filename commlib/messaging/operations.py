@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from commlib.arrays.adapter import ArraySpec
@@ -23,6 +24,8 @@ from commlib.wire.tree import build
 if TYPE_CHECKING:
     from commlib.messaging.endpoint import Endpoint
     from commlib.messaging.gpu_order import Slot
+
+_NAMING_SECONDS = 1.0
 
 
 def tag_name(tag: int) -> str:
@@ -81,6 +84,8 @@ class Operation:
 class Flight(Operation):
     """Transfers that are already posted: a channel's, or a native collective's."""
 
+    _fault: tuple[Exception, float] | None = None
+
     def __init__(
         self, endpoint: Endpoint, link: Link | None, transfers: Sequence[Transfer]
     ) -> None:
@@ -88,7 +93,16 @@ class Flight(Operation):
         self.transfers = deque(transfers)
 
     def advance(self) -> bool:
-        self.finished = reap(self.transfers)
+        if self._fault is None:
+            try:
+                self.finished = reap(self.transfers)
+            except Exception as error:
+                if self.link is not None:
+                    raise
+                # A collective's error names no rank. The link to that rank is about to.
+                self._fault = error, monotonic() + _NAMING_SECONDS
+        elif monotonic() > self._fault[1]:
+            raise self._fault[0]
         return self.finished
 
 
