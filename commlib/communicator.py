@@ -23,6 +23,7 @@ from commlib.messaging.endpoint import Endpoint, checked_tag
 from commlib.messaging.landing import Wanted
 from commlib.messaging.requests import Request
 from commlib.session import Session
+from commlib.wire.tree import Flat
 
 _LAST_CHANCE = 0.5  # seconds for a sendrecv's send, once its time is up
 _quick_send, _quick_receive = quick.send, quick.receive
@@ -77,9 +78,10 @@ class Communicator:
         """Sends a message. Returns when the caller may change `obj` (on a GPU: in stream order)."""
         endpoint = self._endpoint
         if timeout is not None or not _quick_send(endpoint, obj, dst, tag):
-            seconds = endpoint.seconds(timeout)
-            send = endpoint.prepare_send("send", obj, dst, checked_tag(tag))
-            endpoint.complete(endpoint.submit(send), seconds)
+            seconds, tag, flat = endpoint.seconds(timeout), checked_tag(tag), Flat(obj)
+            if not quick.send_tree(endpoint, flat, dst, tag):
+                send = endpoint.prepare_send("send", flat, dst, tag)
+                endpoint.complete(endpoint.submit(send), seconds)
 
     def recv(
         self,
@@ -98,9 +100,9 @@ class Communicator:
         """
         endpoint = self._endpoint
         if timeout is None and framework is None and device is None:
-            array = _quick_receive(endpoint, src, tag, out)
-            if array is not None:
-                return array
+            message = _quick_receive(endpoint, src, tag, out)
+            if message is not None:
+                return message
         seconds, wanted = endpoint.seconds(timeout), Wanted.of(out, framework, device)
         receive = endpoint.prepare_receive("recv", src, checked_tag(tag), wanted)
         return endpoint.complete(endpoint.post(receive), seconds)
@@ -108,7 +110,8 @@ class Communicator:
     def isend(self, obj: Any, dst: int, *, tag: int = 0) -> Request:
         """Starts a send. Leave `obj`'s arrays unchanged until the request is done."""
         endpoint = self._endpoint
-        return Request(endpoint.submit(endpoint.prepare_send("isend", obj, dst, checked_tag(tag))))
+        send = endpoint.prepare_send("isend", Flat(obj), dst, checked_tag(tag))
+        return Request(endpoint.submit(send))
 
     def irecv(
         self,
@@ -165,7 +168,7 @@ class Communicator:
         seconds, wanted = endpoint.seconds(timeout), Wanted.of(out, framework, device)
         deadline = monotonic() + seconds
         endpoint.link(src, "src")
-        send = endpoint.prepare_send("sendrecv", obj, dst, tag, may_change=out)
+        send = endpoint.prepare_send("sendrecv", Flat(obj), dst, tag, may_change=out)
         receive = endpoint.prepare_receive("sendrecv", src, tag, wanted)
         endpoint.submit(send)
         try:

@@ -6,8 +6,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
+from typing import TypeVar
 
 from commlib.protocol import ANY_SOURCE, Bytes
+
+_Key = TypeVar("_Key")
+_Item = TypeVar("_Item")
 
 
 class Wakeup:
@@ -68,7 +72,8 @@ class Mailbox:
         self.wakeup = Wakeup()
 
 
-def _take(waiting: _Waiting, key: tuple[int, int]) -> _Half | None:
+def pop_first(waiting: dict[_Key, deque[_Item]], key: _Key) -> _Item | None:
+    """The oldest item under a key. No queue is ever left empty."""
     queue = waiting.get(key)
     if queue is None:
         return None
@@ -91,7 +96,7 @@ class ThreadBackend:
     def isend(self, data: Bytes, dst: int, lane: int) -> _Half:
         send, box = _Half(data), self._mailboxes[dst]
         with box.lock:
-            receive = _take(box.receives, (self.rank, lane)) or _take(
+            receive = pop_first(box.receives, (self.rank, lane)) or pop_first(
                 box.receives, (ANY_SOURCE, lane)
             )
             if receive is None:
@@ -105,7 +110,7 @@ class ThreadBackend:
         with box.lock:
             if src == ANY_SOURCE:
                 src = next((rank for rank, on in box.sends if on == lane), ANY_SOURCE)
-            send = _take(box.sends, (src, lane))
+            send = pop_first(box.sends, (src, lane))
             if send is None:
                 box.receives.setdefault((src, lane), deque()).append(receive)
                 return receive

@@ -34,7 +34,7 @@ class Session:
         self._groups: dict[int, Group] = {}
         self._lock = threading.RLock()
         self._forked = False
-        engine.on_leave = self._stop_short_path
+        engine.partings.on_leave = self._stop_short_path
         engine.entered = self._entered
         engine.on_failure = self._flush_trace
         self._background = Background(engine, self._flush_trace)

@@ -58,7 +58,7 @@ def read(data):
 def wrapped(header, scalars=b"", serial=0):
     length = 56 + len(header) + len(scalars)
     fields = (frames.TREE, 0, 0, length, serial, 0, len(header), len(scalars))
-    return frames._TREE.pack(*fields) + header + scalars
+    return frames.TREE_PREFIX.pack(*fields) + header + scalars
 
 
 @fuzz

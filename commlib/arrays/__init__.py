@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
+from typing import Any
 
 from commlib.arrays.adapter import Adapter
+from commlib.arrays.dtypes import Array
 from commlib.arrays.runtime import Runtime
 from commlib.errors import BackendUnavailable
 
@@ -27,6 +30,17 @@ def adapter_named(framework: str) -> Adapter:
             f"{_EXTRAS[framework]} extra, or receive with another framework="
         ) from error
     return adapter
+
+
+@cache
+def wrapper(framework: str, dtype: str) -> Callable[[Array], Any]:
+    """The quickest way to a host array that takes over NumPy values. LookupError if it has none."""
+    if framework not in FRAMEWORKS:
+        raise LookupError
+    adapter = adapter_named(framework)
+    if not adapter.shares_host_memory or adapter.holds(dtype) is not None:
+        raise LookupError
+    return adapter.wrapper(dtype)
 
 
 def adapter_for(value: object) -> Adapter | None:

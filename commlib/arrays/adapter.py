@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,6 +62,10 @@ class Adapter(ABC):
 
     @abstractmethod
     def concatenate(self, arrays: list[Any], dim: int) -> Any: ...
+
+    def wrapper(self, dtype: str) -> Callable[[Array], Any]:
+        """`wrap`, or something quicker that serves for this dtype."""
+        return self.wrap
 
     def plain(self, array: Any) -> Plain | None:
         """The array's own bytes, if it is a contiguous host array with nothing odd about it.

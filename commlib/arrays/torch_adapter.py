@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 import numpy as np
 import torch
 
 from commlib.arrays.adapter import BROADCAST_VIEW, Adapter, Plain, Spec, overlaps_itself
-from commlib.arrays.dtypes import BY_NAME, NAMES, Array
+from commlib.arrays.dtypes import BY_NAME, NAMES, STANDARD, Array
 from commlib.arrays.runtime import Runtime
 from commlib.arrays.torch_runtime import DTYPES, RUNTIME
 from commlib.errors import UnsupportedType
@@ -108,6 +108,9 @@ class TorchAdapter(Adapter):
         # torch.from_numpy knows none of these, so they cross as integers of their width.
         integers = values.view(f"u{values.itemsize}")
         return torch.from_numpy(integers).view(DTYPES[NAMES[values.dtype]])
+
+    def wrapper(self, dtype: str) -> Callable[[Array], torch.Tensor]:
+        return torch.from_numpy if dtype in STANDARD else self.wrap
 
     def concatenate(self, arrays: list[torch.Tensor], dim: int) -> torch.Tensor:
         return torch.cat(arrays, dim)

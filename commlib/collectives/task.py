@@ -14,7 +14,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from commlib.errors import CommError, CommTimeout, MismatchError, PeerError, UsageError
+from commlib.errors import CommError, MismatchError, PeerError, UsageError
 from commlib.messaging import quick
 from commlib.messaging.endpoint import Endpoint
 from commlib.messaging.gpu_order import OPEN_ENDED
@@ -201,10 +201,12 @@ class Task(Operation):
                 raise op.error
         if endpoint.group == 0:
             counts = {
-                link.rank: link.goodbye.collectives for link in engine.departed if link.goodbye
+                link.rank: link.goodbye.collectives
+                for link in engine.partings.departed
+                if link.goodbye
             }
         else:
-            departures = engine.departures.get(endpoint.group)
+            departures = engine.partings.groups.get(endpoint.group)
             notices = {} if departures is None else departures.notices.copy()
             counts = {rank: notice.collectives for rank, notice in notices.items()}
         for rank, count in counts.items():
@@ -249,9 +251,9 @@ class Task(Operation):
         finally:
             endpoint.wait_seconds += monotonic() - start
         if not in_time:
-            error = endpoint.timeout_error(self, seconds, "The communicator has failed.")
-            first, _, rest = str(error).partition("\n")
-            error = CommTimeout(f"{first}{self._roll_call()}\n{rest}")
+            error = endpoint.timeout_error(
+                self, seconds, "The communicator has failed.", self._roll_call
+            )
             engine.fail_now(error)
             raise error
         return endpoint.outcome(self, None)

@@ -9,12 +9,13 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from time import monotonic
 from typing import Any
 
 import numpy as np
 
-from commlib.arrays import ADAPTERS
+from commlib.arrays import ADAPTERS, wrapper
 from commlib.arrays.adapter import show
 from commlib.arrays.dtypes import as_bytes
 from commlib.errors import (
@@ -104,7 +105,12 @@ class _Channel:
         endpoint, gpu, agreed = self._endpoint, self._engine.gpu, self._layout.specs[0]
         adapter = ADAPTERS.get(type(array))
         runtime = None if adapter is None else adapter.runtime(None)
-        if adapter is None or runtime is None or not self._link.open or self._engine.departures:
+        if (
+            adapter is None
+            or runtime is None
+            or not self._link.open
+            or self._engine.partings.groups
+        ):
             return False
         try:
             spec = adapter.describe(array)
@@ -248,6 +254,9 @@ class RecvChannel(_Channel):
         self._arrival: Transfer | None = None
         if self._spec is not None:
             self._values = np.ndarray(self._spec[2], layout.dtypes[0], self._lead)
+            self._wrap = None
+            with suppress(LookupError, CommError):
+                self._wrap = wrapper(*self._spec[:2])
 
     def recv(self, out: Any = None, *, timeout: float | None = None) -> Any:
         """The next message, in `out` if that is given."""
@@ -262,10 +271,12 @@ class RecvChannel(_Channel):
                 except Exception:  # the general path will meet it again, and report it
                     arrival, arrived = None, False
             if arrived or (arrival is not None and quick.linger(endpoint, arrival.done)):
-                if out is None and spec[0] == "numpy":
+                if out is not None:
+                    result = quick.fill(out, self._values, spec[1])
+                elif spec[0] == "numpy":
                     result = self._values.copy()
                 else:
-                    result = quick.convert(self._values, spec[0], spec[1], out)
+                    result = self._wrap and self._wrap(self._values.copy())
                 if result is not None:
                     self._arrival = None
                     link.channel_received += 1
@@ -338,7 +349,9 @@ def open_sender(endpoint: Endpoint, dst: int, like: Any, timeout: float | None) 
         if lane == LANES:
             raise UsageError(f"a rank can open {LANES - FIRST_CHANNEL_LANE:,} channels to one peer")
         link.channel_lane += 1
-    send = endpoint.prepare_send("send_channel", (lane, layout.header, room), dst, CHANNEL_TAG)
+    send = endpoint.prepare_send(
+        "send_channel", Flat((lane, layout.header, room)), dst, CHANNEL_TAG
+    )
     endpoint.complete(endpoint.submit(send), seconds)
     return SendChannel(endpoint, link, lane, layout, room)
 

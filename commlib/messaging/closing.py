@@ -6,10 +6,11 @@ from time import monotonic
 
 from commlib.errors import CommError, CommTimeout, UsageError
 from commlib.messaging.endpoint import Endpoint
-from commlib.messaging.engine import Departures, Engine
+from commlib.messaging.engine import Engine
 from commlib.messaging.link import Link, reap
 from commlib.messaging.matching import Intake
 from commlib.messaging.operations import Operation, Receive, Send
+from commlib.messaging.partings import Departures
 from commlib.messaging.report import situation
 from commlib.wire.frames import Goodbye, Leave, fitted
 
@@ -71,11 +72,11 @@ def _stop_wanting(endpoint: Endpoint) -> None:
     if endpoint.tasks:
         return  # an unfinished collective still needs its messages
     if endpoint.group:
-        engine.departures.setdefault(endpoint.group, Departures()).members = endpoint.members
+        engine.partings.groups.setdefault(endpoint.group, Departures()).members = endpoint.members
         for rank in endpoint.members:
             engine.link_to(rank)
     else:
-        engine.closing = True
+        engine.partings.closing = True
     for link in engine.links.values():
         engine.attempt(link, engine.matcher.drop_unwanted, link)
 
@@ -94,7 +95,7 @@ def leave(endpoint: Endpoint, how: str) -> None:
             engine.attempt(
                 link, link.tell, Leave(endpoint.group, endpoint.collectives, fitted(how))
             )
-        engine.forget_departed()
+        engine.partings.forget_departed()
     engine.step()
     if endpoint.gpu_link is not None:
         engine.gpu.close([endpoint.gpu_link])
@@ -120,7 +121,7 @@ def say_goodbye(root: Endpoint, reason: str) -> None:
             goodbye = Goodbye(
                 reason, False, root.collectives, link.seen, dropped, link.channel_sent
             )
-            engine.say_goodbye(link, goodbye)
+            link.say_goodbye(goodbye)
         _stop_wanting(root)
 
     def parted() -> bool:
@@ -146,7 +147,7 @@ def _parted(link: Link) -> bool:
 def last_words(engine: Engine) -> None:
     """After a failure, gives the peers a moment to learn its cause."""
     with engine.lock:
-        engine.tell_failure()
+        engine.partings.tell_failure()
     peers = [link for link in engine.links.values() if link.rank != engine.rank]
     deadline = monotonic() + _GRACE_SECONDS
     engine.wait(lambda: all(map(_parted, peers)), deadline, despite_failure=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from numbers import Real
 from time import monotonic
@@ -117,7 +117,7 @@ class Endpoint:
 
     def departure(self, link: Link) -> str | None:
         """Why the peer takes no further part in this group, if so."""
-        departures = self.engine.departures.get(self.group)
+        departures = self.engine.partings.groups.get(self.group)
         if departures is not None and link.rank in departures.notices:
             return f"rank {self.rank_of(link)} {departures.notices[link.rank].how}"
         return None if link.goodbye is None else link.goodbye.reason
@@ -140,14 +140,16 @@ class Endpoint:
         finally:
             choice.stream, choice.direct = before
 
-    def prepare_send(self, call: str, obj: Any, dst: Any, tag: int, may_change: Any = None) -> Send:
+    def prepare_send(
+        self, call: str, flat: Flat, dst: Any, tag: int, may_change: Any = None
+    ) -> Send:
         """Refuses whatever it will refuse, and sends nothing.
 
         `may_change` holds arrays that will be written to before the send is over.
         """
         self.check()
         link, site = self.link(dst, "dst"), self.site()
-        parcel = Parcel(Flat(obj), site, self.engine.limit, call, snapshot=call != "isend")
+        parcel = Parcel(flat, site, self.engine.limit, call, snapshot=call != "isend")
         if may_change is not None and parcel.large:
             parcel.detach_from(Flat(may_change, "out"))
         return Send(self, call, link, (self.group, tag), parcel, site)
@@ -156,7 +158,7 @@ class Endpoint:
         engine, link = self.engine, send.link
         with engine.lock:
             self.check()
-            if (not link.open or engine.departures) and (reason := self.departure(link)):
+            if (not link.open or engine.partings.groups) and (reason := self.departure(link)):
                 error = PeerError(f"{send}: cannot send, as {reason}")
                 send.end(error)
                 raise error
@@ -196,11 +198,15 @@ class Endpoint:
         finally:
             self.wait_seconds += monotonic() - start
 
-    def timeout_error(self, op: Operation, seconds: float, outcome: str) -> CommTimeout:
+    def timeout_error(
+        self, op: Operation, seconds: float, outcome: str, inquire: Callable[[], str] = str
+    ) -> CommTimeout:
+        """`inquire` adds what the peers say. It comes last, as their answers change things."""
         text = f"{op}: {op.call} timed out after {seconds:g} s. {op.awaited()}{outcome}"
         if self.trace is not None:
             self.trace.flush()
-        return CommTimeout(text + situation(self, op))
+        details = situation(self, op)
+        return CommTimeout(text + inquire() + details)
 
     def give_up(self, op: Operation, seconds: float | None) -> None:
         """Ends a blocking call's operation, whose time ran out or, with None, was interrupted."""

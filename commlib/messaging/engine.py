@@ -9,7 +9,6 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from time import monotonic
 from typing import Protocol
 
@@ -20,10 +19,11 @@ from commlib.inprocess import Mailbox, ThreadBackend
 from commlib.messaging.gpu import Gpu
 from commlib.messaging.link import DOOR_LANE, Link, reap
 from commlib.messaging.matching import Intake, Matcher, Message
-from commlib.messaging.operations import ArrayReceive, Receive, Send
+from commlib.messaging.operations import ArrayReceive
+from commlib.messaging.partings import Partings
 from commlib.protocol import ANY_SOURCE, P2PBackend, Transfer
 from commlib.wire import frames
-from commlib.wire.frames import Credit, Envelope, Goodbye, Key, Leave, RollCall, Stamp
+from commlib.wire.frames import Credit, Envelope, Goodbye, Leave, RollCall, Stamp
 
 _FRAMES_PER_SWEEP = 64
 _YIELD_SECONDS = 0.002  # a waiter yields for this long, and then sleeps
@@ -38,14 +38,6 @@ class Moving(Protocol):
 
     def advance(self) -> bool:
         """True once it needs no more attention."""
-
-
-@dataclass
-class Departures:
-    """Who has closed a sub-group. Forgotten once all its members have."""
-
-    notices: dict[int, Leave] = field(default_factory=dict)
-    members: tuple[int, ...] | None = None  # set when this rank closes it
 
 
 class Engine:
@@ -69,11 +61,8 @@ class Engine:
         self.matcher = Matcher(self, budget)
         self.gpu = Gpu(self, device, not use_gpu, budget)
         self.moving: list[Moving] = []
-        self.departures: dict[int, Departures] = {}
-        self.departed: list[Link] = []  # peers that have said goodbye
+        self.partings = Partings(self)
         self.failure: CommError | None = None
-        self.closing = False  # no more messages are wanted
-        self.on_leave: Callable[[int], None] = lambda group: None
         self.entered: Callable[[int], int] = lambda group: 0  # how many collectives
         self.on_failure: Callable[[], None] = lambda: None
 
@@ -88,7 +77,6 @@ class Engine:
         self._door = np.empty(frames.HELLO_BYTES, np.uint8).data
         self._knock: Transfer | None = None
         self._unheard = self.size - 1
-        self._unanswered: list[Link] = []  # peers whose goodbye awaits ours
         self._midway = False
 
     def check(self) -> None:
@@ -191,8 +179,8 @@ class Engine:
                 moved = True
         if self.gpu.busy() and (stuck := self.gpu.poll()) is not None:
             self.fail(stuck)
-        if self._unanswered:
-            self._answer_goodbyes()
+        if self.partings.unanswered:
+            self.partings.answer()
         self._midway = False
         return moved
 
@@ -233,7 +221,7 @@ class Engine:
         """Acts on one frame. True if it completed a receive."""
         frame, length = frames.read_frame(data, self.limit, self.size)
         if isinstance(frame, Goodbye):
-            self._hear_goodbye(link, frame)
+            self.partings.hear_goodbye(link, frame)
         elif self.failure is not None:
             pass
         elif isinstance(frame, Envelope):
@@ -250,28 +238,8 @@ class Engine:
             else:
                 link.answer = frame
         elif isinstance(frame, Leave):
-            departures = self.departures.setdefault(frame.group, Departures())
-            departures.notices[link.rank] = frame
-            self.on_leave(frame.group)
-            self.matcher.end_receives(Receive.hopeless)
-            self.forget_departed()
+            self.partings.hear_leave(link, frame)
         return False
-
-    def wants(self, link: Link, key: Key) -> bool:
-        """Unwanted payloads are taken in and thrown away, so that their sends end."""
-        if link.said_goodbye and link.goodbye is None:
-            return True  # for now, so that the peer learns first that they were not received
-        if self.closing and not (key in link.posted or key in self.matcher.posted_any):
-            return False
-        return key[0] not in self.departures or self.departures[key[0]].members is None
-
-    def forget_departed(self) -> None:
-        for group, departures in list(self.departures.items()):
-            if departures.members is not None and all(
-                rank in departures.notices or self.links[rank].finished
-                for rank in departures.members
-            ):
-                del self.departures[group]
 
     def link_to(self, rank: int, greet: bool = True) -> Link:
         link = self.links.get(rank)
@@ -311,41 +279,6 @@ class Engine:
             self._read(link, goodbye)
         return True
 
-    def _hear_goodbye(self, link: Link, goodbye: Goodbye) -> None:
-        link.goodbye, link.open = goodbye, False
-        self._unanswered.append(link)
-        self.departed.append(link)
-        if goodbye.failed:
-            self.fail(PeerError(goodbye.reason), tell=False)  # the peer tells everyone itself
-        if self.failure is not None:
-            return
-        self.gpu.order.forget(link)
-        sends = [item for item in self.moving if isinstance(item, Send) and item.link is link]
-        for send in [*sends, *link.backlog]:
-            send.end_if_dropped(goodbye)
-        link.backlog.clear()
-        self.matcher.end_receives(Receive.hopeless)
-        self.forget_departed()
-        self.matcher.drop_unwanted(link)
-        for message in list(link.unposted.values()):
-            self.matcher.admit(message)  # an eager transport holds them, and is about to go
-
-    def _answer_goodbyes(self) -> None:
-        """The answer lets a peer tear its transport down, so it waits for what is in flight."""
-        wanted = [item for item in self.moving if not (isinstance(item, Send) and item.error)]
-        busy = {item.link.rank for item in wanted if item.link is not None}
-        busy.update(peer for watch in self.gpu.watches for peer in watch.peers)
-        for link in [link for link in self._unanswered if link.rank not in busy]:
-            self._unanswered.remove(link)
-            self.say_goodbye(link, Goodbye(f"rank {self.rank} closed", False))
-
-    def say_goodbye(self, link: Link, goodbye: Goodbye) -> None:
-        if not (link.said_goodbye or link.broken):
-            try:
-                link.say_goodbye(goodbye)
-            except Exception:
-                link.broken = True
-
     def attempt(self, link: Link | None, call: Callable[..., object], *args: object) -> None:
         """Makes a call that reaches the transport. If it raises, the communicator fails."""
         try:
@@ -372,7 +305,7 @@ class Engine:
             if any(item.link is link for item in self.moving):
                 self.fail(PeerError(f"{peer} closed in mid-transfer"))
 
-    def fail(self, error: CommError, tell: bool = True, reason: str | None = None) -> None:
+    def fail(self, error: CommError, tell: bool = True) -> None:
         """Ends the communicator for good. Every wait and later call raises this error."""
         if self.failure is not None:
             return
@@ -384,7 +317,7 @@ class Engine:
             link.open = False
             link.backlog.clear()
         if tell:
-            self.tell_failure(reason)
+            self.partings.tell_failure()
         self.on_failure()
 
     def interrupted(self, memory: object = None) -> None:
@@ -397,25 +330,12 @@ class Engine:
         with self.lock:
             self.fail(error)
 
-    def tell_failure(self, reason: str | None = None) -> None:
-        error = self.failure
-        if reason is None:
-            relayed = isinstance(error, PeerError)
-            reason = (
-                str(error)
-                if relayed
-                else f"rank {self.rank} failed with {type(error).__name__}: {error}"
-            )
-        goodbye = Goodbye(frames.fitted(reason), True)
-        for rank in range(self.size):
-            if rank != self.rank:
-                self.say_goodbye(self.link_to(rank, greet=False), goodbye)
-
     def stop_sweeping(self) -> None:
         """The transport is gone."""
         for link in self.links.values():
             link.open = False
-        self._unheard, self._unanswered, self.links, self.moving = 0, [], {}, []
+        self._unheard, self.links, self.moving = 0, {}, []
+        self.partings.unanswered.clear()
         self.matcher.held.clear()
 
     def abandon(self, memory: object) -> None:

@@ -102,17 +102,26 @@ class Link:
         for piece in (view[:FRAME_BYTES], *pieces(view[FRAME_BYTES:])):
             self.sending.append(self.isend(piece, self.rank, FRAME_LANE))
 
+    def send_message(self, frame: bytearray) -> None:
+        self.credit -= len(frame) + OVERHEAD
+        self.transmit(frame)
+
     def tell(self, control: Control) -> None:
         if not (self.said_goodbye or self.broken):
             self.transmit(frames.control_frame(control))
 
     def say_goodbye(self, goodbye: Goodbye) -> None:
+        """Says it at most once, and never raises."""
+        if self.said_goodbye or self.broken:
+            return
         self.open = False
         try:
             if self.greeted:
                 self.tell(goodbye)
             else:
                 self.greet(goodbye)
+        except Exception:
+            self.broken = True
         finally:
             self.said_goodbye = True
 

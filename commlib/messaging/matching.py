@@ -22,6 +22,7 @@ import numpy as np
 from commlib.arrays.dtypes import Array, as_bytes
 from commlib.arrays.runtime import Event
 from commlib.errors import CommError
+from commlib.inprocess import pop_first
 from commlib.messaging.landing import host_buffers
 from commlib.messaging.link import OVERHEAD, Link, lane_of, pieces, reap
 from commlib.protocol import MAX_TRANSFER, Span
@@ -121,7 +122,7 @@ class Matcher:
             link.seen = envelope.serial
             if (earlier := link.unposted.get(lane_of(envelope.serial))) is not None:
                 self.admit(earlier)  # the lanes have come full circle
-        if not self._engine.wants(link, key):
+        if not self._engine.partings.wants(link, key):
             self._discard(message)
             link.owed += message.cost
             link.settle()
@@ -149,12 +150,7 @@ class Matcher:
             key not in table or self.posted_any[key][0].order < table[key][0].order
         ):
             table = self.posted_any
-        queue = table.get(key)
-        if queue is None:
-            return None
-        if len(queue) == 1:
-            del table[key]
-        return queue.popleft()
+        return pop_first(table, key)
 
     def post(self, receive: Receive) -> None:
         key, link = receive.key, receive.link
@@ -180,10 +176,7 @@ class Matcher:
             del table[receive.key]
 
     def _remove(self, message: Message) -> None:
-        link, key = message.link, message.envelope.key
-        link.inbox[key].popleft()
-        if not link.inbox[key]:
-            del link.inbox[key]
+        pop_first(message.link.inbox, message.envelope.key)
         if message.admitted:
             self.buffered -= message.size
         else:
@@ -213,11 +206,10 @@ class Matcher:
         self._next_admission = now + 0.001
         for message in list(self.held):
             envelope = message.envelope
-            if envelope.serial and message.link.said_goodbye:
-                continue
             if envelope.serial:
                 delay = _PARK_AFTER + sum(envelope.layout.host_sizes) / _PARK_BYTES_PER_SECOND
-                if now - message.arrived < (min(delay, _PARK_WHEN_STALLED) if stalled else delay):
+                delay = min(delay, _PARK_WHEN_STALLED) if stalled else delay
+                if message.link.said_goodbye or now - message.arrived < delay:
                     continue
             if self.fits(message):
                 yield message
@@ -239,7 +231,7 @@ class Matcher:
             Intake(self._engine, message, [scratch[:size] for size in sizes], spans, [])
 
     def drop_unwanted(self, link: Link) -> None:
-        for key in [key for key in link.inbox if not self._engine.wants(link, key)]:
+        for key in [key for key in link.inbox if not self._engine.partings.wants(link, key)]:
             for message in list(link.inbox[key]):
                 self._discard(message)
                 self._remove(message)

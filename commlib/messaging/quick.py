@@ -1,6 +1,6 @@
-"""The short path: one host array, sent or received while nothing else is going on.
+"""The short path: one host array, or a tree of small ones, while nothing else is going on.
 
-It makes no header or layout, so a new shape costs no more than an old one. Whenever anything is
+It makes no layout, so a new shape costs no more than an old one. Whenever anything is
 unusual, errors included, it changes nothing and leaves the call to the general path.
 """
 
@@ -15,17 +15,18 @@ from typing import Any
 
 import numpy as np
 
-from commlib.arrays import ADAPTERS, adapter_named
-from commlib.arrays.dtypes import BY_NAME, NAMES, NUMERIC, as_bytes
+from commlib.arrays import ADAPTERS, wrapper
+from commlib.arrays.dtypes import BY_NAME, NAMES, NUMERIC, Array, as_bytes
 from commlib.arrays.memory import allocate
-from commlib.errors import CommError
 from commlib.messaging.endpoint import Endpoint
 from commlib.messaging.engine import Engine
 from commlib.messaging.link import FRAME_LANE, OVERHEAD, WINDOW, Link, lane_of, reap
 from commlib.messaging.operations import ArrayReceive, ArraySend
 from commlib.protocol import MAX_TRANSFER, Bytes, Transfer
+from commlib.wire import compact
 from commlib.wire.frames import ARRAY, ARRAY_PREFIX, FRAMEWORK_NAMES, MAX_TAG, SERIAL
 from commlib.wire.header import SMALL
+from commlib.wire.tree import Flat
 
 _CODES = {name: code for code, name in enumerate(NUMERIC)}
 _FRAMEWORKS = {name: code for code, name in enumerate(FRAMEWORK_NAMES)}
@@ -94,40 +95,76 @@ def send(endpoint: Endpoint, obj: Any, dst: int, tag: int, top: int = MAX_TAG) -
     small = nbytes <= SMALL
     if nbytes > engine.limit or not (small or nbytes <= MAX_TRANSFER):
         return False
+    if small:
+        return _post(endpoint, link, frame + data, nbytes)
+    return _send_large(endpoint, link, tag, frame, data, obj)
+
+
+def send_tree(endpoint: Endpoint, flat: Flat, dst: int, tag: int) -> bool:
+    """True if the message has been sent."""
+    link = endpoint.ready_links.get(dst) if type(dst) is int else None
+    if link is None:
+        return False
+    frame = compact.pack(flat, (endpoint.group, tag), endpoint.engine.limit)
+    return frame is not None and _post(endpoint, link, frame, flat.small_bytes)
+
+
+def _post(endpoint: Endpoint, link: Link, frame: Bytes, nbytes: int) -> bool:
+    engine = endpoint.engine
     with engine.lock:
         if link.backlog or link.credit <= 0 or not link.open:
             return False
         try:
-            sending, rank = link.sending, link.rank
-            if small:
-                frame += data
-                sending.append(link.isend(frame, rank, FRAME_LANE))
-            else:
-                link.serial += 1
-                frame += SERIAL.pack(link.serial)
-                sending.append(link.isend(frame, rank, FRAME_LANE))
-                transfer = link.isend(data, rank, lane_of(link.serial))
-                serial = link.serial
+            sending = link.sending
+            sending.append(link.isend(frame, link.rank, FRAME_LANE))
             # The rest happens while the frame is on its way.
             link.credit -= len(frame) + OVERHEAD
             if link.arrival is None and link.overflow is None:
-                link.arrival = link.irecv(link.buffer, rank, FRAME_LANE)
+                link.arrival = link.irecv(link.buffer, link.rank, FRAME_LANE)
             if len(sending) > _UNASKED_SENDS or (nbytes > _TINY and not engine.wakes):
                 reap(sending)
         except Exception as error:
             engine.broke(link, error)
             engine.check()
         except BaseException:
-            engine.interrupted(obj)
+            engine.interrupted()
             raise
         endpoint.messages_sent += 1
         endpoint.bytes_sent += nbytes
     engine.calls += 1
-    if not small:
-        if not (_briefly(endpoint, transfer, obj) and link.open):
-            _finish(endpoint, ArraySend(endpoint, link, tag, serial, transfer, obj), nbytes)
-    elif engine.dozing:
+    if engine.dozing:
         engine.kick()
+    return True
+
+
+def _send_large(
+    endpoint: Endpoint, link: Link, tag: int, prefix: bytes, data: Bytes, array: Any
+) -> bool:
+    engine, nbytes = endpoint.engine, len(data)
+    with engine.lock:
+        if link.backlog or link.credit <= 0 or not link.open:
+            return False
+        try:
+            serial = link.serial = link.serial + 1
+            frame = prefix + SERIAL.pack(serial)
+            link.sending.append(link.isend(frame, link.rank, FRAME_LANE))
+            transfer = link.isend(data, link.rank, lane_of(serial))
+            link.credit -= len(frame) + OVERHEAD
+            if link.arrival is None and link.overflow is None:
+                link.arrival = link.irecv(link.buffer, link.rank, FRAME_LANE)
+            if len(link.sending) > _UNASKED_SENDS:
+                reap(link.sending)
+        except Exception as error:
+            engine.broke(link, error)
+            engine.check()
+        except BaseException:
+            engine.interrupted(array)
+            raise
+        endpoint.messages_sent += 1
+        endpoint.bytes_sent += nbytes
+    engine.calls += 1
+    if not (_briefly(endpoint, transfer, array) and link.open):
+        _finish(endpoint, ArraySend(endpoint, link, tag, serial, transfer, array), nbytes)
     return True
 
 
@@ -165,28 +202,37 @@ def receive(
             return None
         if arrived:
             try:
-                ndim = buffer[3]
-                fields = _UNPACK[ndim](buffer)
-                if fields[0] != ARRAY or fields[4] != tag or fields[5] != group:
-                    return None
-                shape, name, length = fields[6:], NUMERIC[fields[2]], _START[ndim]
-                dtype = BY_NAME[name]
-                nbytes = prod(shape) * dtype.itemsize
-                if nbytes <= SMALL:
-                    values = ndarray(shape, dtype, buffer, length)
-                    if out is None and not fields[1]:
-                        result = values.copy()
-                    elif (result := convert(values, FRAMEWORK_NAMES[fields[1]], name, out)) is None:
+                kind, ndim = buffer[0], buffer[3]
+                if kind == ARRAY:
+                    fields = _UNPACK[ndim](buffer)
+                    if fields[4] != tag or fields[5] != group:
                         return None
-                    length += nbytes
+                    shape, name, length = fields[6:], NUMERIC[fields[2]], _START[ndim]
+                    dtype = BY_NAME[name]
+                    nbytes = prod(shape) * dtype.itemsize
+                    if nbytes <= SMALL:
+                        values = ndarray(shape, dtype, buffer, length)
+                        if out is not None:
+                            result = fill(out, values, name)
+                        elif fields[1]:
+                            result = wrapper(FRAMEWORK_NAMES[fields[1]], name)(values.copy())
+                        else:
+                            result = values.copy()
+                        length += nbytes
+                    else:
+                        (serial,) = SERIAL.unpack_from(buffer, length)
+                        lane, length = lane_of(serial), length + SERIAL.size
+                        if nbytes > min(engine.limit, largest) or lane in link.unposted:
+                            return None
+                        result, into = _room(FRAMEWORK_NAMES[fields[1]], name, shape, out)
+                        transfer = link.irecv(into, link.rank, lane)
+                        link.seen = serial
+                elif out is None:
+                    result, length, nbytes = compact.unpack(buffer, (group, tag), engine.limit)
                 else:
-                    (serial,) = SERIAL.unpack_from(buffer, length)
-                    lane, length = lane_of(serial), length + SERIAL.size
-                    if nbytes > min(engine.limit, largest) or lane in link.unposted:
-                        return None
-                    result, into = _room(FRAMEWORK_NAMES[fields[1]], name, shape, out)
-                    transfer = link.irecv(into, link.rank, lane)
-                    link.seen = serial
+                    return None
+                if result is None:
+                    return None
             except Exception:
                 return None
             except BaseException:
@@ -252,27 +298,16 @@ def _finish(endpoint: Endpoint, op: ArraySend | ArrayReceive, nbytes: int) -> No
 def _room(framework: str, dtype: str, shape: tuple[int, ...], out: Any) -> tuple[Any, memoryview]:
     """The result and its bytes, for a large array. LookupError if that is not simple."""
     if out is None:
-        adapter = adapter_named(framework)
-        # Other frameworks may read the memory when they wrap it, which is too early here.
-        if adapter.shares_host_memory and adapter.holds(dtype) is None:
-            values = allocate(shape, BY_NAME[dtype])
-            return adapter.wrap(values), as_bytes(values).data
-    else:
-        plain = ADAPTERS[type(out)].plain(out)
-        if plain is not None and plain[:2] == (dtype, shape) and not plain[2].readonly:
-            return out, plain[2]
+        wrap, values = wrapper(framework, dtype), allocate(shape, BY_NAME[dtype])
+        return wrap(values), as_bytes(values).data
+    plain = ADAPTERS[type(out)].plain(out)
+    if plain is not None and plain[:2] == (dtype, shape) and not plain[2].readonly:
+        return out, plain[2]
     raise LookupError
 
 
-def convert(values: Any, framework: str, dtype: str, out: Any) -> Any:
-    """A copy of a small array in `out` or else in its framework, or None if that is not simple."""
-    if out is None:
-        try:
-            adapter = adapter_named(framework)
-        except CommError:
-            return None
-        usable = adapter.on_host and adapter.holds(dtype) is None
-        return adapter.wrap(values.copy()) if usable else None
+def fill(out: Any, values: Array, dtype: str) -> Any:
+    """`out` with a small array's values in it, or None if that is not simple."""
     if type(out) is ndarray:
         if out.shape != values.shape or out.dtype != values.dtype or not out.flags.carray:
             return None

@@ -34,7 +34,7 @@ _MAGIC = b"CMLB"
 ARRAY_PREFIX = [Struct(f"<BBBBIQ{ndim}I") for ndim in range(MAX_DIMS + 1)]
 SERIAL = Struct("<Q")  # follows that in place of a large array's bytes
 _PREFIX = Struct("<B3xIQQ")  # kind, tag, group, the frame's length
-_TREE = Struct("<B3xIQQQQQQ")  # then serial, stamp, the header's and the scalars' lengths
+TREE_PREFIX = Struct("<B3xIQQQQQQ")  # then serial, stamp, the header's and the scalars' lengths
 
 Key = tuple[int, int]  # (group, tag)
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -129,8 +129,10 @@ def tree_frame(
     key: Key, layout: Layout, scalars: bytes, inline: Sequence[Bytes], serial: int, stamp: int
 ) -> bytearray:
     header = layout.header
-    length = _TREE.size + len(header) + len(scalars) + layout.inline_bytes
-    prefix = _TREE.pack(TREE, key[1], key[0], length, serial, stamp, len(header), len(scalars))
+    length = TREE_PREFIX.size + len(header) + len(scalars) + layout.inline_bytes
+    prefix = TREE_PREFIX.pack(
+        TREE, key[1], key[0], length, serial, stamp, len(header), len(scalars)
+    )
     return bytearray().join([prefix, header, scalars, *inline])
 
 
@@ -163,10 +165,10 @@ def read_frame(data: memoryview, limit: int, ranks: int = 1) -> tuple[Envelope |
                 start += SERIAL.size
             length = start + layout.inline_bytes
         elif kind == TREE:
-            _, tag, group, length, serial, stamp, size, scalar_bytes = _TREE.unpack_from(data)
-            middle = _TREE.size + size
+            _, tag, group, length, serial, stamp, size, scalar_bytes = TREE_PREFIX.unpack_from(data)
+            middle = TREE_PREFIX.size + size
             start = middle + scalar_bytes
-            layout = layout_of(bytes(data[_TREE.size : middle]))
+            layout = layout_of(bytes(data[TREE_PREFIX.size : middle]))
             scalars = decode_scalars(data[middle:start], layout.scalar_count)
         else:
             raise ProtocolError(f"a frame has the unknown kind {kind}")

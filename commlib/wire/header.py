@@ -17,6 +17,7 @@ from commlib.arrays import FRAMEWORKS
 from commlib.arrays.adapter import Spec
 from commlib.arrays.dtypes import BY_NAME, dtype_named
 from commlib.errors import ProtocolError
+from commlib.protocol import Bytes
 from commlib.wire.scalars import DECODE_ERRORS, is_scalar, restore
 
 SMALL = 64 << 10  # arrays up to this size are packed together; larger ones travel on their own
@@ -62,18 +63,13 @@ _decode = msgspec.msgpack.Decoder(_Header, ext_hook=restore).decode
 Packed = list[tuple[int, int]]  # (array, offset)
 
 
-class Layout:
-    """Where each array travels. Sender and receiver derive it from the same bytes.
+class Outline:
+    """A header's tree, checked, and its arrays' specs. Raises one of DECODE_ERRORS."""
 
-    Host payloads are the packed arrays, unless they are inline, and then each large array.
-    GPU payloads are one bundle of small arrays per framework, and then each large array.
-    """
-
-    def __init__(self, header: bytes) -> None:
-        self.header = header
+    def __init__(self, header: Bytes) -> None:
         self.tree: Node
         self.specs: list[Spec]
-        self.tree, self.specs, direct = _decode(header)
+        self.tree, self.specs, self._direct = _decode(header)
         self.scalar_count = 0
         self.classes: list[ClassNode] = []
         self._nodes = 0
@@ -81,52 +77,6 @@ class Layout:
         self._check(self.tree, 0, used)
         if len(used) != len(self.specs):
             raise ValueError("it describes arrays that its tree does not hold")
-
-        self.kinds = {(framework, name, gpu) for framework, name, _, gpu in self.specs}
-        for framework, name, gpu in self.kinds:
-            if framework not in FRAMEWORKS or (gpu and name not in BY_NAME):
-                raise ValueError(f"there is no {name[:40]} array in {framework[:40]!r}")
-        named = {name: dtype_named(name) for _, name, _ in self.kinds}
-        self.dtypes = [named[spec[1]] for spec in self.specs]
-        self.sizes = [
-            prod(spec[2]) * dtype.itemsize for spec, dtype in zip(self.specs, self.dtypes)
-        ]
-        self.packed: Packed = []
-        self.packed_bytes = 0
-        self.large: list[int] = []
-        self.gpu_large: list[int] = []
-        small_on_gpu: dict[str, list[int]] = {}
-        for index, size in enumerate(self.sizes):
-            framework, _, shape, gpu = self.specs[index]
-            if not 0 < size < _VAST and (
-                size or prod(n or 1 for n in shape) * self.dtypes[index].itemsize >= _VAST
-            ):
-                raise ValueError("an array is too large to exist")
-            if gpu and direct and size:
-                small = size <= SMALL
-                (small_on_gpu.setdefault(framework, []) if small else self.gpu_large).append(index)
-            elif size > SMALL:
-                self.large.append(index)
-            else:
-                self.packed.append((index, self.packed_bytes))
-                self.packed_bytes += size
-
-        self.nbytes = sum(self.sizes)
-        self.bundled = self.packed_bytes > INLINE
-        self.inline_bytes = 0 if self.bundled else self.packed_bytes
-        self.host_sizes = [self.packed_bytes] * self.bundled + [self.sizes[i] for i in self.large]
-        self.gpu_bundles = [self._bundle(indices) for indices in small_on_gpu.values()]
-        self.gpu_sizes = [sum(self.sizes[i] for i, _ in bundle) for bundle in self.gpu_bundles]
-        self.gpu_sizes += [self.sizes[i] for i in self.gpu_large]
-        self.has_payload = bool(self.host_sizes or self.gpu_sizes)
-
-    def _bundle(self, indices: list[int]) -> Packed:
-        bundle, offset = [], 0
-        # Widest first, which aligns every array without padding.
-        for index in sorted(indices, key=lambda i: -self.dtypes[i].itemsize):
-            bundle.append((index, offset))
-            offset += self.sizes[index]
-        return bundle
 
     def _check(self, node: Node, depth: int, used: set[int]) -> None:
         if isinstance(node, int):
@@ -154,6 +104,63 @@ class Layout:
                 used.add(item)
             else:
                 self._check(item, depth + 1, used)
+
+
+class Layout(Outline):
+    """Where each array travels. Sender and receiver derive it from the same bytes.
+
+    Host payloads are the packed arrays, unless they are inline, and then each large array.
+    GPU payloads are one bundle of small arrays per framework, and then each large array.
+    """
+
+    def __init__(self, header: bytes) -> None:
+        super().__init__(header)
+        self.header = header
+        self.kinds = {(framework, name, gpu) for framework, name, _, gpu in self.specs}
+        for framework, name, gpu in self.kinds:
+            if framework not in FRAMEWORKS or (gpu and name not in BY_NAME):
+                raise ValueError(f"there is no {name[:40]} array in {framework[:40]!r}")
+        named = {name: dtype_named(name) for _, name, _ in self.kinds}
+        self.dtypes = [named[spec[1]] for spec in self.specs]
+        self.sizes = [
+            prod(spec[2]) * dtype.itemsize for spec, dtype in zip(self.specs, self.dtypes)
+        ]
+        self.packed: Packed = []
+        self.packed_bytes = 0
+        self.large: list[int] = []
+        self.gpu_large: list[int] = []
+        small_on_gpu: dict[str, list[int]] = {}
+        for index, size in enumerate(self.sizes):
+            framework, _, shape, gpu = self.specs[index]
+            if not 0 < size < _VAST and (
+                size or prod(n or 1 for n in shape) * self.dtypes[index].itemsize >= _VAST
+            ):
+                raise ValueError("an array is too large to exist")
+            if gpu and self._direct and size:
+                small = size <= SMALL
+                (small_on_gpu.setdefault(framework, []) if small else self.gpu_large).append(index)
+            elif size > SMALL:
+                self.large.append(index)
+            else:
+                self.packed.append((index, self.packed_bytes))
+                self.packed_bytes += size
+
+        self.nbytes = sum(self.sizes)
+        self.bundled = self.packed_bytes > INLINE
+        self.inline_bytes = 0 if self.bundled else self.packed_bytes
+        self.host_sizes = [self.packed_bytes] * self.bundled + [self.sizes[i] for i in self.large]
+        self.gpu_bundles = [self._bundle(indices) for indices in small_on_gpu.values()]
+        self.gpu_sizes = [sum(self.sizes[i] for i, _ in bundle) for bundle in self.gpu_bundles]
+        self.gpu_sizes += [self.sizes[i] for i in self.gpu_large]
+        self.has_payload = bool(self.host_sizes or self.gpu_sizes)
+
+    def _bundle(self, indices: list[int]) -> Packed:
+        bundle, offset = [], 0
+        # Widest first, which aligns every array without padding.
+        for index in sorted(indices, key=lambda i: -self.dtypes[i].itemsize):
+            bundle.append((index, offset))
+            offset += self.sizes[index]
+        return bundle
 
     def path_of(self, leaf: int, root: str) -> str:
         return next(path for path, node in leaves(self.tree, root) if node == leaf)

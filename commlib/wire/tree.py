@@ -31,6 +31,7 @@ from commlib.wire.header import (
 from commlib.wire.scalars import PLAIN, encode, is_scalar, portable
 
 _NUMPY = adapter_named("numpy")
+_NOT_PLAIN = (None, (), None)
 
 
 class _Refused(Exception):
@@ -54,13 +55,13 @@ class _Refused(Exception):
 class Flat:
     """A message's leaves. A large array that appears twice is listed once."""
 
-    __slots__ = ("_nodes", "_seen", "adapters", "arrays", "scalars", "specs", "tree")
-
     def __init__(self, obj: Any, root: str = "obj") -> None:
         self.arrays: list[Any] = []
         self.adapters: list[Adapter] = []
         self.specs: list[Spec] = []
         self.scalars: list[Any] = []
+        self.small: list[Any] = []  # buffers of small host arrays; perhaps not of them all
+        self.small_bytes = 0
         self._seen: dict[Hashable, int] = {}
         self._nodes = 0
         try:
@@ -104,27 +105,35 @@ class Flat:
         if self._nodes > MAX_NODES:
             raise _Refused(f"past the limit of {MAX_NODES:,} values in a message", UsageError)
         items: list[Node] = []
-        arrays, ndarray = self.arrays, np.ndarray
+        arrays, adapters, specs, small = self.arrays, self.adapters, self.specs, self.small
+        ndarray, name_of, total = np.ndarray, NAMES.get, 0
+        buffer: Any
         try:
             for value in values:
-                # Small NumPy arrays come by the hundred, so they skip the general steps.
-                if (
-                    type(value) is ndarray
-                    and (name := NAMES.get(value.dtype))
-                    and value.nbytes <= SMALL
-                    and value.ndim <= MAX_DIMS
-                ):
+                # Small host arrays come by the hundred, so they skip the general steps.
+                if type(value) is ndarray:
+                    adapter, buffer = _NUMPY, value
+                    name, shape = name_of(value.dtype), value.shape
+                elif (known := ADAPTERS.get(type(value))) is None:
+                    items.append(self._visit(value, depth + 1))
+                    continue
+                else:
+                    adapter = known
+                    name, size, buffer = known.plain(value) or _NOT_PLAIN
+                    shape = tuple(size)
+                if name and 0 < (nbytes := buffer.nbytes) <= SMALL and len(shape) <= MAX_DIMS:
                     items.append(len(arrays))
                     arrays.append(value)
-                    self.adapters.append(_NUMPY)
-                    self.specs.append(("numpy", name, value.shape, False))
-                elif (adapter := ADAPTERS.get(type(value))) is not None:
-                    items.append(self._array(value, adapter, depth + 1))
+                    adapters.append(adapter)
+                    specs.append((adapter.name, name, shape, False))
+                    small.append(buffer)
+                    total += nbytes
                 else:
-                    items.append(self._visit(value, depth + 1))
+                    items.append(self._array(value, adapter, depth + 1))
         except _Refused as refused:
             refused.trail.append((id(container), _step(container, len(items))))
             raise
+        self.small_bytes += total
         return items
 
     def _scalar(self, value: Any) -> int:
