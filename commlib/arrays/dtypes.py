@@ -12,6 +12,7 @@ from commlib.errors import UnsupportedType
 
 Array = NDArray[Any]
 DType = np.dtype[Any]
+BYTE = np.dtype(np.uint8)
 
 STANDARD = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
@@ -86,3 +87,8 @@ def dtype_named(name: str) -> DType:
 def as_bytes(array: Array) -> Array:
     """The array's bytes in C order: a view if it is contiguous, and otherwise a copy."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def bytes_of(array: Array) -> memoryview:
+    """`as_bytes(array).data` for an array in C order, in fewer steps."""
+    return np.ndarray(array.nbytes, BYTE, array).data

@@ -7,8 +7,8 @@ has dropped is kept for a moment, in case the next step needs the same again.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
 from math import prod
+from sys import getrefcount
 from time import monotonic
 
 import numpy as np
@@ -17,63 +17,66 @@ from commlib.arrays.dtypes import Array, DType
 
 _ALIGNMENT = 64  # JAX copies a buffer that is aligned any less
 _SMALLEST = 512 << 10  # malloc recycles smaller blocks by itself
-_LARGEST = 128 << 20
+_LARGEST = 256 << 20
 _KEEP_SECONDS = 1.0
 
-# Appending and popping are atomic, as they must be: any thread's garbage collection may append.
-_spare: deque[tuple[Array, float]] = deque(maxlen=3)
+
+class _Block:
+    """Every array or view on it refers to `owner`, so its count tells when the last has gone."""
+
+    __slots__ = ("lent", "nbytes", "owner", "start")
+
+    def __init__(self, nbytes: int) -> None:
+        self.owner = np.empty(nbytes + _ALIGNMENT, np.uint8)
+        self.start = -self.owner.ctypes.data % _ALIGNMENT
+        self.nbytes = nbytes
+        self.lent = 0.0
+
+    def references(self) -> int:
+        return getrefcount(self.owner)
 
 
-class _Loan:
-    """The base of an array and all its views. It returns the block when the last one goes."""
+_UNUSED = _Block(0).references()
 
-    def __init__(self, block: Array, nbytes: int) -> None:
-        self._block = block
-        self._spare = _spare
-        self.__array_interface__ = block[:nbytes].__array_interface__
-
-    def __del__(self, now: Callable[[], float] = monotonic) -> None:
-        # At exit the module's names may be gone already.
-        self._spare.append((self._block, now()))
+# The blocks lent last. Popping is atomic, so only one thread at a time looks at each.
+_recent: deque[_Block] = deque(maxlen=4)
 
 
-def _aligned(nbytes: int) -> Array:
-    block = np.empty(nbytes + _ALIGNMENT, np.uint8)
-    start = -block.ctypes.data % _ALIGNMENT
-    return block[start : start + nbytes]
-
-
-def _take(smallest: int, largest: int) -> Array | None:
-    """Removes a spare block of such a size, and any that have waited too long."""
-    for _ in range(len(_spare)):
+def _take(smallest: int, largest: int, now: float) -> _Block | None:
+    """Removes an unused block of such a size, and any other that has waited too long."""
+    for _ in range(len(_recent)):
         try:
-            block, since = _spare.popleft()
+            block = _recent.popleft()
         except IndexError:
             break
-        if smallest <= len(block) <= largest:
+        if block.references() != _UNUSED:
+            block.lent = now
+        elif smallest <= block.nbytes <= largest:
             return block
-        if monotonic() - since < _KEEP_SECONDS:
-            _spare.append((block, since))
+        if now - block.lent < _KEEP_SECONDS:
+            _recent.append(block)
     return None
 
 
 def allocate(shape: tuple[int, ...], dtype: DType, aligned: bool = False) -> Array:
     nbytes = prod(shape) * dtype.itemsize
-    if _SMALLEST <= nbytes <= _LARGEST:
-        block = _take(nbytes, nbytes + nbytes // 4)
-        if block is None:
-            block = _aligned(nbytes + nbytes // 16)  # room for a slightly longer batch next time
-        flat = np.asarray(_Loan(block, nbytes))
-    elif aligned and nbytes:
-        flat = _aligned(nbytes)
-    else:
-        return np.empty(shape, dtype)
-    return flat.view(dtype).reshape(shape)
+    if not _SMALLEST <= nbytes <= _LARGEST:
+        if not (aligned and nbytes):
+            return np.empty(shape, dtype)
+        block = _Block(nbytes)
+        return np.ndarray(shape, dtype, block.owner, block.start)
+    now = monotonic()
+    # A new block has room for a slightly longer batch next time.
+    block = _take(nbytes, nbytes + nbytes // 4, now) or _Block(nbytes + nbytes // 16)
+    array: Array = np.ndarray(shape, dtype, block.owner, block.start)
+    block.lent = now
+    _recent.append(block)
+    return array
 
 
 def trim() -> None:
-    _take(1, 0)
+    _take(1, 0, monotonic())
 
 
 def release() -> None:
-    _spare.clear()
+    _recent.clear()

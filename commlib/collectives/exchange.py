@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from commlib.arrays.adapter import show
-from commlib.arrays.dtypes import Array
+from commlib.arrays.dtypes import BYTE, Array
 from commlib.arrays.memory import allocate
 from commlib.collectives import algorithms, blobs
 from commlib.collectives.agreement import Signature, agree, decoded
@@ -22,7 +22,7 @@ from commlib.collectives.native import device_collectives, host_collectives
 from commlib.collectives.task import Steps, Task
 from commlib.errors import CommError, UsageError
 from commlib.messaging.endpoint import Endpoint, integer
-from commlib.messaging.landing import BYTE, Landing, Wanted
+from commlib.messaging.landing import Landing, Wanted
 from commlib.messaging.parcel import enter_streams
 from commlib.messaging.site import Site
 from commlib.protocol import MAX_TRANSFER, DeviceCollectives, Span

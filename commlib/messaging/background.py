@@ -10,7 +10,7 @@ from commlib.arrays import memory
 from commlib.errors import CommError
 from commlib.messaging.engine import Engine
 
-_TICK = 0.001
+_TICK, _SLOW_TICK = 0.001, 0.004
 _LONGEST_NAP = 0.02
 _HOUSEKEEPING_SECONDS = 0.5
 
@@ -33,7 +33,7 @@ class Background:
     def _run(self) -> None:
         engine = self._engine
         calls, prepared = engine.calls, False
-        tick = _TICK * (4 if engine.wakes else 1)  # such a transport moves data by itself
+        tick = _SLOW_TICK if engine.wakes else _TICK  # such a transport moves data by itself
         active = swept = tidied = monotonic()
         while not self._stopped:
             now = monotonic()
@@ -63,5 +63,7 @@ class Background:
                     continue
             nap = min((now - active) / 16, _LONGEST_NAP)
             engine.dozing = nap > tick
-            engine.alarm.wait(max(nap, tick))
+            # Each wake-up holds a busy caller up for some tens of microseconds.
+            kicked, engine.kicked = engine.kicked, False
+            engine.alarm.wait(_SLOW_TICK if calling and not kicked else max(nap, tick))
             engine.alarm.clear()

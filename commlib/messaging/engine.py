@@ -68,6 +68,7 @@ class Engine:
 
         self.waiters: list[int] = []  # threads in `wait`
         self.calls = 0  # tells the background thread that the caller is driving
+        self.kicked = False  # and that some call, unlike the short path's, may have left it work
         self.busy_until = 0.0
         self.dozing = False
         self.alarm = threading.Event()
@@ -85,6 +86,7 @@ class Engine:
 
     def kick(self) -> None:
         self.calls += 1
+        self.kicked = True
         if self.dozing:
             self.dozing = False
             self.alarm.set()

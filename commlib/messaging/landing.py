@@ -10,7 +10,7 @@ import numpy as np
 
 from commlib.arrays import FRAMEWORKS, adapter_named
 from commlib.arrays.adapter import Adapter
-from commlib.arrays.dtypes import Array, as_bytes
+from commlib.arrays.dtypes import BYTE, Array, as_bytes
 from commlib.arrays.memory import allocate
 from commlib.arrays.runtime import Runtime
 from commlib.errors import UnsupportedType, UsageError
@@ -22,7 +22,6 @@ from commlib.wire.header import Layout
 from commlib.wire.tree import build
 
 HOST, OWN_GPU = -1, -2  # devices that are not a GPU's index
-BYTE = np.dtype(np.uint8)
 
 
 def parse_device(device: object) -> int:

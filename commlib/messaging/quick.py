@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from commlib.arrays import ADAPTERS, wrapper
-from commlib.arrays.dtypes import BY_NAME, NAMES, NUMERIC, Array, as_bytes
+from commlib.arrays.dtypes import BY_NAME, NAMES, NUMERIC, Array, bytes_of
 from commlib.arrays.memory import allocate
 from commlib.messaging.endpoint import Endpoint
 from commlib.messaging.engine import Engine
@@ -38,6 +38,7 @@ _UNASKED_SENDS = 16
 _TINY = 4096  # above this, an extra copy or a frame kept for long costs more than avoiding it
 _SPINS = range(64)  # polls before the first yield: about as long as a reply takes
 _PATIENCE = 0.001  # then the general path takes over, and serves the other peers too
+_LONG_PATIENCE = 0.004  # for a transport that moves data by itself
 
 ndarray = np.ndarray
 
@@ -45,12 +46,13 @@ ndarray = np.ndarray
 def linger(endpoint: Endpoint, done: Callable[[], bool]) -> bool:
     """Waits briefly for one transfer, if the engine has nothing else to do."""
     engine = endpoint.engine
-    lock, idle, nap = engine.lock, engine.backend.idle, _PATIENCE * engine.wakes
+    lock, idle = engine.lock, engine.backend.idle
+    patience, nap = (_LONG_PATIENCE, _LONG_PATIENCE) if engine.wakes else (_PATIENCE, 0)
     if engine.moving or engine.chores:
         return False
     start = now = monotonic()
     try:
-        while now - start < _PATIENCE:
+        while now - start < patience:
             idle(nap)
             now = monotonic()
             with lock:
@@ -299,7 +301,7 @@ def _room(framework: str, dtype: str, shape: tuple[int, ...], out: Any) -> tuple
     """The result and its bytes, for a large array. LookupError if that is not simple."""
     if out is None:
         wrap, values = wrapper(framework, dtype), allocate(shape, BY_NAME[dtype])
-        return wrap(values), as_bytes(values).data
+        return wrap(values), bytes_of(values)
     plain = ADAPTERS[type(out)].plain(out)
     if plain is not None and plain[:2] == (dtype, shape) and not plain[2].readonly:
         return out, plain[2]
