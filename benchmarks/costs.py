@@ -1,41 +1,38 @@
 """Where the time goes, in the cases that miss their goals.
 
 mpirun -n 2 python benchmarks/costs.py
+
+Raw calls take on commlib's duties one at a time, so each row shows what one duty costs.
 """
 
 import threading
 import time
-import timeit
 from pathlib import Path
 
 import numpy as np
 import torch
+from mpi4py import MPI
 
 import commlib
+from commlib.arrays.memory import allocate
 from commlib.cli.bench.gloo_peers import connected, dist
-from commlib.messaging.landing import Landing, Wanted
-from commlib.messaging.parcel import Parcel
-from commlib.wire.header import Layout
-from commlib.wire.tree import Flat
+
+WORLD = MPI.COMM_WORLD
+RANK, PEER = WORLD.rank, 1 - WORLD.rank
+KIB = 1 << 10
+ROUNDS = 41
 
 
 def row(*cells):
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
+    if RANK == 0:
+        print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-def steps(comm, make):
-    """Microseconds for each step that a dict of 100 arrays goes through, with no transport."""
-    tree, site = {f"layer{i}": make(256) for i in range(100)}, comm._endpoint.site()
-    flat = Flat(tree)
-    parcel = Parcel(flat, site, 1 << 30, None)
-    layout, inline = parcel.layout, b"".join(parcel.packed)
-    calls = (
-        lambda: Flat(tree),
-        lambda: Parcel(flat, site, 1 << 30, None),
-        lambda: Landing(layout, Wanted(), site).deliver(inline, (), (), [], site),
-        lambda: Layout(layout.header),
-    )
-    return [round(min(timeit.repeat(call, number=100, repeat=9)) * 1e4) for call in calls]
+def heading(*cells):
+    if RANK == 0:
+        print()
+    row(*cells)
+    row(*["---"] * len(cells))
 
 
 def threads():
@@ -49,38 +46,84 @@ def threads():
     return totals
 
 
-def round_trips(comm, label, nbytes, calls):
-    x, out, peer = torch.ones(nbytes // 4), torch.ones(nbytes // 4), 1 - comm.rank
-    ways = {
-        "raw": (lambda: dist.send(x, peer), lambda: dist.recv(out, peer)),
-        "commlib": (lambda: comm.send(x, peer), lambda: comm.recv(peer, out=out)),
-    }
+def race(ways, calls):
+    """For each way, the median round trip's microseconds and then its share of `threads`."""
     samples = {name: [] for name in ways}
-    for _ in range(9):
-        for name, way in ways.items():
-            first, second = way[::-1] if comm.rank else way
-            comm.barrier()
-            before, start = threads(), time.perf_counter()
+    for _ in range(ROUNDS):
+        for name, (send, recv) in ways.items():
+            before, kept = threads(), None  # a program holds one array while the next one comes
+            WORLD.Barrier()
+            start = time.perf_counter()
             for _ in range(calls):
-                first()
-                second()
+                if RANK == 0:
+                    send()
+                kept = recv()
+                if RANK == 1:
+                    send()
             elapsed = (time.perf_counter() - start) * 1e6
             samples[name].append(np.append(elapsed, threads() - before) / calls)
-    for name, measured in samples.items():
-        elapsed, *rest = np.median(measured, axis=0)
-        cells = [f"{cpu:,.0f} ({wakes:.1f})" for cpu, wakes in zip(rest[::2], rest[1::2])]
-        if comm.rank == 0:
-            row(f"{label}, {name}", f"{elapsed:,.0f}", *cells)
+            del kept
+    return {name: np.median(measured, axis=0) for name, measured in samples.items()}
 
+
+def on_mpi(comm, nbytes):
+    x, out, header = np.ones(nbytes, np.uint8), np.ones(nbytes, np.uint8), bytearray(32)
+
+    def send_both():
+        WORLD.Send(header, PEER)
+        WORLD.Send(x, PEER)
+
+    def recv_both(into):
+        WORLD.Recv(header, PEER)
+        WORLD.Recv(array := into(), PEER)
+        return array
+
+    ways = {
+        "raw": (lambda: WORLD.Send(x, PEER), lambda: WORLD.Recv(out, PEER)),
+        "raw, copied on each side": (
+            lambda: WORLD.Send(x.tobytes(), PEER),
+            lambda: WORLD.Recv(out, PEER) or out.copy(),
+        ),
+        "raw, after a header": (send_both, lambda: recv_both(lambda: out)),
+        "the same, into a new array": (
+            send_both,
+            lambda: recv_both(lambda: allocate(x.shape, x.dtype)),
+        ),
+        "commlib, out=": (lambda: comm.send(x, PEER), lambda: comm.recv(PEER, out=out)),
+        "commlib": (lambda: comm.send(x, PEER), lambda: comm.recv(PEER)),
+    }
+    copied = nbytes <= 64 * KIB  # commlib takes one way or the other
+    unlike = ("raw, after", "the same") if copied else "raw, copied"
+    alike = {name: way for name, way in ways.items() if not name.startswith(unlike)}
+    medians = race(alike, 200 if copied else 40)
+    return {name: f"{medians[name][0]:,.0f}" if name in medians else "" for name in ways}
+
+
+def on_gloo(comm, nbytes):
+    x, out, header = torch.ones(nbytes // 4), torch.ones(nbytes // 4), torch.ones(8)
+
+    def send_both():
+        for work in [dist.isend(header, PEER), dist.isend(x, PEER)]:
+            work.wait()
+
+    ways = {
+        "raw": (lambda: dist.send(x, PEER), lambda: dist.recv(out, PEER)),
+        "raw, after a header": (send_both, lambda: (dist.recv(header, PEER), dist.recv(out, PEER))),
+        "commlib": (lambda: comm.send(x, PEER), lambda: comm.recv(PEER)),
+    }
+    return race(ways, 15)
+
+
+with commlib.init("mpi") as comm:
+    sizes = (16, 64, 256, 1024)
+    columns = [on_mpi(comm, size * KIB) for size in sizes]
+    heading("`mpi`, µs", *(f"{size:,} KiB" for size in sizes))
+    for name in columns[0]:
+        row(name, *(column[name] for column in columns))
 
 with commlib.init("torch") as comm, connected(comm):
-    if comm.rank == 0:
-        row("100 x 1 KiB, µs", "walk the tree", "pack", "unpack", "a new header, on each side")
-        row(*["---"] * 5)
-        row("NumPy", *steps(comm, lambda n: np.ones(n, np.float32)))
-        row("torch", *steps(comm, torch.ones))
-        print()
-        row("gloo, µs (wake-ups)", "round trip", "caller", "gloo's threads", "other threads")
-        row(*["---"] * 5)
-    round_trips(comm, "1 KiB", 1 << 10, 300)
-    round_trips(comm, "1 MiB", 1 << 20, 50)
+    heading("gloo, µs (wake-ups)", "round trip", "caller", "gloo's threads", "other threads")
+    for size in (256, 1024):
+        for name, (elapsed, *rest) in on_gloo(comm, size * KIB).items():
+            cells = [f"{cpu:,.0f} ({wakes:.1f})" for cpu, wakes in zip(rest[::2], rest[1::2])]
+            row(f"{size:,} KiB, {name}", f"{elapsed:,.0f}", *cells)

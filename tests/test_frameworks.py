@@ -52,6 +52,9 @@ def test_every_dtype_from_any_framework_to_any(comm):
         for source in able:
             sent = [make(source, array) for array in arrays]
             check(exchange(comm, sent[2]), source, arrays[2])
+            mixed = exchange(comm, [sent[0], arrays[2], sent[2]])
+            for got, framework, index in zip(mixed, (source, "numpy", source), (0, 2, 2)):
+                check(got, framework, arrays[index])
             for target in able:
                 for got, array in zip(exchange(comm, sent, framework=target), arrays, strict=True):
                     check(got, target, array)
@@ -94,6 +97,24 @@ def test_parameters_travel_without_history_and_can_be_filled(comm):
         with torch.inference_mode():
             frozen = torch.zeros(size)
         assert (exchange(comm, got, out=frozen) == 1).all()
+
+
+@pytest.mark.ranks(2)
+def test_channels_in_every_framework(comm):
+    for framework in FRAMEWORKS:
+        for size in (3, 50_000):
+            arrays = [noise(i, size, np.int32) for i in range(4)]
+            if comm.rank == 0:
+                tx = comm.send_channel(1, like=make(framework, arrays[0]))
+                for array in arrays:
+                    tx.send(make(framework, array))
+                continue
+            rx, out = comm.recv_channel(0), torch.zeros(size, dtype=torch.int32)
+            for first, second in (arrays[:2], arrays[2:]):
+                check(rx.recv(), framework, first)
+                version = out._version
+                check(rx.recv(out=out), "torch", second)
+                assert out._version > version
 
 
 @pytest.mark.ranks(2)

@@ -4,6 +4,7 @@ import gc
 import math
 import os
 import time
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -133,15 +134,40 @@ def test_payload_lanes_come_full_circle(comm):
             assert strict.recv(0, tag=1).all()
 
 
-def test_a_received_array_keeps_its_memory_while_any_view_lives():
+@pytest.mark.parametrize("framework", ["numpy", "torch", "jax"])
+@pytest.mark.parametrize(
+    "keep", [lambda x: x, lambda x: x[5:10], lambda x: np.from_dlpack(x)[1:].data]
+)
+def test_a_received_array_keeps_its_memory_while_any_view_lives(framework, keep):
     def receive_twice(comm):
         comm.send(np.ones(8 * MIB, np.uint8), 0)
-        view = comm.recv(0)[5:10]
+        view = keep(comm.recv(0, framework=framework))
         comm.send(np.zeros(8 * MIB, np.uint8), 0)
         return view, comm.recv(0)
 
-    ((view, later),) = run_ranks(receive_twice, 1)
-    assert view.all() and not later.any()
+    ((view, later),) = run_ranks(receive_twice, 1, device="cpu")
+    assert np.asarray(view).all() and not later.any()
+
+
+def test_threads_never_share_a_reused_block():
+    def echo(comm):
+        for step in range(100):
+            comm.send(np.full(MIB, comm.rank + step, np.uint8), comm.rank)
+            got = comm.recv(comm.rank)
+            time.sleep(0)
+            assert got.min() == got.max() == comm.rank + step
+
+    run_ranks(echo, 4)
+
+
+def test_a_dropped_arrays_memory_is_given_back():
+    with commlib.init("local") as comm:
+        block = weakref.ref(comm.sendrecv(np.zeros(MIB, np.uint8), 0, 0).base)
+        end = time.monotonic() + 30
+        while block() is not None:
+            gc.collect()
+            assert time.monotonic() < end
+            time.sleep(0.1)
 
 
 def test_cost_follows_the_peers_and_not_the_world():

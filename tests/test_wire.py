@@ -11,13 +11,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import commlib
-from commlib.testing.conformance.samples import tree
-from commlib.wire import frames
+from commlib.arrays import adapter_named
+from commlib.testing.conformance.samples import assert_same, noise, tree
+from commlib.wire import compact, frames
 from commlib.wire.header import layout_of
 from commlib.wire.scalars import encode
 from commlib.wire.tree import Flat, build
 
+adapter_named("torch")  # a message may import the framework that it names, and nothing else
+
 LIMIT = 1 << 20
+NOTHING = object()
 fuzz = settings(max_examples=400, derandomize=True, deadline=None, database=None)
 
 
@@ -29,36 +33,58 @@ def frame_of(obj):
 
 
 SEEDS = [frame_of([tree(seed, 40), {(1, "k"): np.str_("é")}]) for seed in range(20)]
+SMALL_TREES = [{"x": noise(n, (2, n), np.int16), (n, None): [noise(n, ()), n]} for n in range(1, 9)]
+SEEDS += map(frame_of, SMALL_TREES)
 SEEDS += [frames.ARRAY_PREFIX[2].pack(frames.ARRAY, 0, 1, 2, 0, 0, 2, 2) + b"abcd"]
 SEEDS += [bytes(frames.control_frame(frames.Goodbye("bye", False, 1, 2, [3])))]
 
 
+def read_slowly(data):
+    """The message on the general path, or NOTHING. Whatever is accepted can be used."""
+    with suppress(commlib.ProtocolError):
+        frame, length = frames.read_frame(memoryview(data), LIMIT)
+        assert length <= len(data)
+        if isinstance(frame, frames.Envelope):
+            layout = frame.layout
+            assert layout.nbytes <= LIMIT and len(frame.inline) == layout.inline_bytes
+            arrays = [np.empty(spec[2], dtype) for spec, dtype in zip(layout.specs, layout.dtypes)]
+            for i, offset in () if layout.bundled else layout.packed:
+                arrays[i] = np.ndarray(arrays[i].shape, arrays[i].dtype, frame.inline, offset)
+            with suppress(commlib.UnsupportedType):  # a class that is not registered
+                return build(layout.tree, arrays, frame.scalars)
+    return NOTHING
+
+
+def read_quickly(data):
+    try:
+        return compact.unpack(memoryview(data), (0, 0), LIMIT)[0]
+    except Exception:
+        return NOTHING
+
+
 def read(data):
-    """Decodes, and makes sure that whatever is accepted can be used."""
     modules = set(sys.modules)
     tracemalloc.start()
     try:
-        with suppress(commlib.ProtocolError):
-            frame, length = frames.read_frame(memoryview(data), LIMIT)
-            assert length <= len(data)
-            if isinstance(frame, frames.Envelope):
-                layout = frame.layout
-                assert layout.nbytes <= LIMIT and len(frame.inline) == layout.inline_bytes
-                arrays = [
-                    np.empty(spec[2], dtype) for spec, dtype in zip(layout.specs, layout.dtypes)
-                ]
-                with suppress(commlib.UnsupportedType):  # a class that is not registered
-                    build(layout.tree, arrays, frame.scalars)
+        slow, quick = read_slowly(data), read_quickly(data)
         assert tracemalloc.get_traced_memory()[1] < 2 * LIMIT
     finally:
         tracemalloc.stop()
     assert all(name.startswith("encodings.") for name in set(sys.modules) - modules)
+    if quick is not NOTHING:
+        assert_same(quick, slow)
 
 
 def wrapped(header, scalars=b"", serial=0):
     length = 56 + len(header) + len(scalars)
     fields = (frames.TREE, 0, 0, length, serial, 0, len(header), len(scalars))
     return frames.TREE_PREFIX.pack(*fields) + header + scalars
+
+
+def test_both_paths_write_and_read_the_same_frame():
+    for obj in SMALL_TREES:
+        assert compact.pack(Flat(obj), (0, 0), LIMIT) == frame_of(obj)
+        assert_same(read_quickly(frame_of(obj)), obj)
 
 
 @fuzz

@@ -6,7 +6,7 @@ has dropped is kept for a moment, in case the next step needs the same again.
 
 from __future__ import annotations
 
-from collections import deque
+from contextlib import suppress
 from math import prod
 from sys import getrefcount
 from time import monotonic
@@ -18,19 +18,20 @@ from commlib.arrays.dtypes import Array, DType
 _ALIGNMENT = 64  # JAX copies a buffer that is aligned any less
 _SMALLEST = 512 << 10  # malloc recycles smaller blocks by itself
 _LARGEST = 256 << 20
+_MOST_BLOCKS = 4
 _KEEP_SECONDS = 1.0
 
 
 class _Block:
     """Every array or view on it refers to `owner`, so its count tells when the last has gone."""
 
-    __slots__ = ("lent", "nbytes", "owner", "start")
+    __slots__ = ("nbytes", "owner", "start", "used")
 
     def __init__(self, nbytes: int) -> None:
         self.owner = np.empty(nbytes + _ALIGNMENT, np.uint8)
         self.start = -self.owner.ctypes.data % _ALIGNMENT
         self.nbytes = nbytes
-        self.lent = 0.0
+        self.used = 0.0
 
     def references(self) -> int:
         return getrefcount(self.owner)
@@ -38,23 +39,19 @@ class _Block:
 
 _UNUSED = _Block(0).references()
 
-# The blocks lent last. Popping is atomic, so only one thread at a time looks at each.
-_recent: deque[_Block] = deque(maxlen=4)
+_recent: list[_Block] = []  # the one lent last comes last
 
 
-def _take(smallest: int, largest: int, now: float) -> _Block | None:
-    """Removes an unused block of such a size, and any other that has waited too long."""
-    for _ in range(len(_recent)):
-        try:
-            block = _recent.popleft()
-        except IndexError:
-            break
-        if block.references() != _UNUSED:
-            block.lent = now
-        elif smallest <= block.nbytes <= largest:
-            return block
-        if now - block.lent < _KEEP_SECONDS:
-            _recent.append(block)
+def _take(smallest: int, largest: int) -> _Block | None:
+    """Removes an unused block of such a size: the latest, as the caches may still hold it."""
+    for block in _recent[::-1]:
+        if smallest <= block.nbytes <= largest and block.references() == _UNUSED:
+            try:
+                _recent.remove(block)
+            except ValueError:  # another thread was first
+                continue
+            if block.references() == _UNUSED:  # or that thread has lent it meanwhile
+                return block
     return None
 
 
@@ -65,17 +62,26 @@ def allocate(shape: tuple[int, ...], dtype: DType, aligned: bool = False) -> Arr
             return np.empty(shape, dtype)
         block = _Block(nbytes)
         return np.ndarray(shape, dtype, block.owner, block.start)
-    now = monotonic()
-    # A new block has room for a slightly longer batch next time.
-    block = _take(nbytes, nbytes + nbytes // 4, now) or _Block(nbytes + nbytes // 16)
-    array: Array = np.ndarray(shape, dtype, block.owner, block.start)
-    block.lent = now
-    _recent.append(block)
+    spare = _take(nbytes, nbytes + nbytes // 4)
+    if spare is None:
+        trim()
+        spare = _Block(nbytes + nbytes // 16)  # room for a slightly longer batch next time
+    array: Array = np.ndarray(shape, dtype, spare.owner, spare.start)
+    spare.used = monotonic()
+    _recent.append(spare)
+    del _recent[:-_MOST_BLOCKS]
     return array
 
 
 def trim() -> None:
-    _take(1, 0, monotonic())
+    """Frees the blocks that have lain unused for long."""
+    now = monotonic()
+    for block in _recent[:]:
+        if block.references() != _UNUSED:
+            block.used = now
+        elif now - block.used > _KEEP_SECONDS:
+            with suppress(ValueError):
+                _recent.remove(block)
 
 
 def release() -> None:

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from commlib.arrays import ADAPTERS, wrapper
-from commlib.arrays.adapter import show
+from commlib.arrays.adapter import Spec, show
 from commlib.arrays.dtypes import as_bytes
 from commlib.errors import (
     CommError,
@@ -32,8 +32,9 @@ from commlib.messaging.landing import Landing, Wanted
 from commlib.messaging.link import FIRST_CHANNEL_LANE, Link, pieces, reap
 from commlib.messaging.operations import Operation
 from commlib.messaging.parcel import Parcel, enter_streams
+from commlib.messaging.polling import briefly, linger, no_frame, spin
 from commlib.messaging.site import Site
-from commlib.protocol import LANES, Bytes, Span, Transfer
+from commlib.protocol import LANES, MAX_TRANSFER, Bytes, Span, Transfer
 from commlib.wire.frames import CHANNEL_TAG
 from commlib.wire.header import Layout, layout_of, leaves
 from commlib.wire.scalars import decode_scalars, encode
@@ -41,6 +42,7 @@ from commlib.wire.tree import Flat
 
 _UNCONFIRMED_SENDS = 8  # small sends return early, up to this many per peer
 _SPARE_SCALAR_BYTES = 4096
+_NO_SCALARS = bytes(4)
 _GRACE_SECONDS = 0.5  # a departed peer's last transfers may still be landing
 
 
@@ -51,21 +53,23 @@ class _Channel:
         self._endpoint, self._engine, self._link = endpoint, endpoint.engine, link
         self._lane, self._layout, self._room = lane, layout, room
         self._has_lead = bool(not layout.gpu_sizes or layout.packed_bytes or layout.large or room)
-        # One small host array needs none of the general steps.
-        lone = layout.tree == 0 and layout.inline_bytes and not layout.specs[0][3]
+        # One host array needs none of the general steps.
+        lone = layout.tree == 0 and 0 < layout.nbytes <= MAX_TRANSFER and not layout.specs[0][3]
         self._spec = layout.specs[0] if lone and endpoint.trace is None else None
+        self._large = bool(layout.large)
         self._lone_on_gpu = bool(layout.tree == 0 and layout.gpu_sizes and endpoint.trace is None)
 
-    def _begin(self, call: str) -> Operation:
-        self._endpoint.check()
+    def _operation(self, call: str) -> Operation:
         op = Operation(self._endpoint, call)
         op.link, op.direction, op.tag = self._link, self._direction, CHANNEL_TAG
         op.layout = self._layout
         return op
 
     def _wait(
-        self, op: Operation, done: Callable[[], bool], seconds: float, harmless: bool
+        self, op: Operation, done: Callable[[], bool], seconds: float, memory: object = None
     ) -> None:
+        """`memory` is what a payload in flight uses. With none, giving up does no harm."""
+        harmless = memory is None
         endpoint, engine, link = self._endpoint, self._engine, self._link
         start, gone_since = monotonic(), 0.0
 
@@ -87,7 +91,8 @@ class _Channel:
 
         try:
             nbytes = 0 if harmless else self._layout.nbytes
-            if not (ready() or engine.wait(ready, start + seconds, nbytes)):
+            # A payload counts only once the frames are read; see `no_frame`.
+            if not ((harmless and ready()) or engine.wait(ready, start + seconds, nbytes)):
                 outcome = "Nothing was transferred." if harmless else "The communicator has failed."
                 raise endpoint.timeout_error(op, seconds, outcome)
         except BaseException as error:
@@ -95,6 +100,7 @@ class _Channel:
             failure = error if isinstance(error, CommError) else interrupted
             op.end(failure)
             if not harmless:
+                engine.abandon((done, memory))
                 engine.fail_now(failure)
             raise
         finally:
@@ -159,7 +165,12 @@ class SendChannel(_Channel):
     def send(self, obj: Any, *, timeout: float | None = None) -> None:
         """Returns when the caller may change `obj`, which may mean waiting for the receive."""
         spec, link, endpoint, engine = self._spec, self._link, self._endpoint, self._engine
-        if spec is not None and timeout is None and not endpoint.closed:
+        if spec is None or timeout is not None or endpoint.closed:
+            pass
+        elif self._large:
+            if self._send_large(obj, spec):
+                return
+        else:
             data = None
             if type(obj) is np.ndarray and spec[0] == "numpy":
                 if obj.shape == spec[2] and obj.dtype is self._layout.dtypes[0]:
@@ -184,6 +195,34 @@ class SendChannel(_Channel):
                     return
         self._send(obj, endpoint.seconds(timeout))
 
+    def _send_large(self, array: Any, spec: Spec) -> bool:
+        link, endpoint, engine = self._link, self._endpoint, self._engine
+        adapter = ADAPTERS.get(type(array))
+        plain = adapter.plain(array) if adapter is not None and adapter.name == spec[0] else None
+        if plain is None or plain[:2] != spec[1:3]:
+            return False
+        sending = link.channel_sending
+        with engine.lock:
+            if len(sending) >= _UNCONFIRMED_SENDS or not link.open or engine.partings.groups:
+                return False
+            posts = (link.isend(data, link.rank, self._lane) for data in (_NO_SCALARS, plain[2]))
+            engine.attempt(link, sending.extend, posts)
+            engine.check()
+            link.channel_sent += 1
+            flight = sending[-1]
+        engine.calls += 1
+        if briefly(endpoint, flight, array):
+            with engine.lock:
+                engine.attempt(link, reap, sending)
+        else:
+            self._wait(
+                self._operation("channel.send"), lambda: reap(sending), engine.timeout, array
+            )
+        engine.check()
+        endpoint.messages_sent += 1
+        endpoint.bytes_sent += len(plain[2])
+        return True
+
     def _send(self, obj: Any, seconds: float) -> None:
         endpoint, engine, link, layout = self._endpoint, self._engine, self._link, self._layout
         endpoint.check()
@@ -196,7 +235,7 @@ class SendChannel(_Channel):
             raise MismatchError(f"rank {endpoint.rank}: {_difference(layout, parcel.layout)}")
         if len(parcel.scalars) > self._room:
             raise UsageError(f"this channel has room for {self._room:,} bytes of scalars")
-        op = self._begin("channel.send")
+        op = self._operation("channel.send")
         if (reason := endpoint.departure(link)) is not None:
             op.end(error := PeerError(f"{op}: cannot send, as {reason}"))
             raise error
@@ -205,9 +244,7 @@ class SendChannel(_Channel):
                 engine.gpu.catch_up(parcel.staging)
             sending = link.channel_sending
             if len(sending) >= _UNCONFIRMED_SENDS:
-                self._wait(
-                    op, lambda: reap(sending) or len(sending) < _UNCONFIRMED_SENDS, seconds, True
-                )
+                self._wait(op, lambda: reap(sending) or len(sending) < _UNCONFIRMED_SENDS, seconds)
             length = len(parcel.scalars).to_bytes(4, "little")
             transfers: list[Bytes] = [bytearray().join([*parcel.inline(), length, parcel.scalars])]
             transfers += [piece for data in parcel.host_payloads() for piece in pieces(data)]
@@ -219,7 +256,7 @@ class SendChannel(_Channel):
         if parcel.spans:
             self._on_gpu(op.call, parcel.spans, site, seconds)
         if layout.large:
-            self._wait(op, lambda: reap(sending), seconds, False)
+            self._wait(op, lambda: reap(sending), seconds, parcel)
         engine.check()
         endpoint.messages_sent += 1
         endpoint.bytes_sent += layout.nbytes
@@ -252,7 +289,7 @@ class RecvChannel(_Channel):
         # The lead lands here, never in `out`, so that a receive that times out changes nothing.
         self._lead = np.empty(layout.inline_bytes + 4 + room, np.uint8).data
         self._arrival: Transfer | None = None
-        if self._spec is not None:
+        if self._spec is not None and not self._large:
             self._values = np.ndarray(self._spec[2], layout.dtypes[0], self._lead)
             self._wrap = None
             with suppress(LookupError, CommError):
@@ -267,11 +304,14 @@ class RecvChannel(_Channel):
                     arrival = self._arrival
                     if arrival is None:
                         arrival = self._arrival = link.irecv(self._lead, link.rank, self._lane)
-                    arrived = arrival.done() if engine.wakes else quick.spin(arrival)
+                    arrived = arrival.done() if engine.wakes else spin(arrival)
                 except Exception:  # the general path will meet it again, and report it
                     arrival, arrived = None, False
-            if arrived or (arrival is not None and quick.linger(endpoint, arrival.done)):
-                if out is not None:
+            if arrived or (arrival is not None and linger(endpoint, arrival.done)):
+                if self._large:
+                    if (result := self._receive_large(out, spec)) is not None:
+                        return result
+                elif out is not None:
                     result = quick.fill(out, self._values, spec[1])
                 elif spec[0] == "numpy":
                     result = self._values.copy()
@@ -285,6 +325,29 @@ class RecvChannel(_Channel):
                     engine.calls += 1
                     return result
         return self._receive(out, endpoint.seconds(timeout))
+
+    def _receive_large(self, out: Any, spec: Spec) -> Any:
+        """The array whose lead has come, or None."""
+        link, endpoint, engine = self._link, self._endpoint, self._engine
+        try:
+            result, into = quick.room(*spec[:3], out)
+        except (LookupError, CommError):
+            return None
+        posted: list[Transfer] = []
+        with engine.lock:
+            engine.check()
+            engine.attempt(link, lambda: posted.append(link.irecv(into, link.rank, self._lane)))
+            engine.check()
+            self._arrival = None
+            link.channel_received += 1
+        engine.calls += 1
+        if not (briefly(endpoint, posted[0], result) and no_frame(engine, link)):
+            self._wait(self._operation("channel.recv"), posted[0].done, engine.timeout, result)
+        if out is not None:
+            ADAPTERS[type(out)].changed(out)
+        endpoint.messages_received += 1
+        endpoint.bytes_received += len(into)
+        return result
 
     def _lead_arrived(self) -> bool:
         if self._arrival is None:
@@ -306,11 +369,11 @@ class RecvChannel(_Channel):
             site.refuse_capture("a channel with host arrays or scalars")
         host = landing.host_targets()
         spans = landing.gpu_targets(site, may_allocate=True, own=False)
-        op = self._begin("channel.recv")
+        op = self._operation("channel.recv")
         scalars: list[Any] = []
         transfers: deque[Transfer] = deque()
         if self._has_lead:
-            self._wait(op, self._lead_arrived, seconds, True)
+            self._wait(op, self._lead_arrived, seconds)
             self._arrival = None
             with engine.lock:
                 targets = [piece for array in host for piece in pieces(as_bytes(array).data)]
@@ -327,7 +390,7 @@ class RecvChannel(_Channel):
             landing.enter_streams(site)
             self._on_gpu(op.call, spans, site, seconds)
         if host:
-            self._wait(op, lambda: reap(transfers), seconds, False)
+            self._wait(op, lambda: reap(transfers), seconds, host)
         endpoint.messages_received += 1
         endpoint.bytes_received += layout.nbytes
         op.end()

@@ -9,7 +9,7 @@ from commlib.messaging.endpoint import Endpoint
 from commlib.messaging.engine import Engine
 from commlib.messaging.link import Link, reap
 from commlib.messaging.matching import Intake
-from commlib.messaging.operations import Operation, Receive, Send
+from commlib.messaging.operations import Operation, Outgoing, Receive
 from commlib.messaging.partings import Departures
 from commlib.messaging.report import situation
 from commlib.wire.frames import Goodbye, Leave, fitted
@@ -17,9 +17,9 @@ from commlib.wire.frames import Goodbye, Leave, fitted
 _GRACE_SECONDS = 1.0  # how long a failed rank tries to tell the others
 
 
-def _sends(engine: Engine) -> list[Send]:
+def _sends(engine: Engine) -> list[Outgoing]:
     queued = [send for link in engine.links.values() for send in link.backlog]
-    return queued + [item for item in engine.moving if isinstance(item, Send)]
+    return queued + [item for item in engine.moving if isinstance(item, Outgoing)]
 
 
 def _cancel(receive: Receive) -> UsageError:

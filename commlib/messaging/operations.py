@@ -82,20 +82,23 @@ class Operation:
 
 
 class Flight(Operation):
-    """Transfers that are already posted: a channel's, or a native collective's."""
+    """Transfers that are already posted. With no link, they are a native collective's."""
 
+    call = "transfer"
     _fault: tuple[Exception, float] | None = None
 
     def __init__(
         self, endpoint: Endpoint, link: Link | None, transfers: Sequence[Transfer]
     ) -> None:
-        self.endpoint, self.call, self.link = endpoint, "transfer", link
+        self.endpoint, self.link = endpoint, link  # not traced, as its caller is
         self.transfers = deque(transfers)
 
     def advance(self) -> bool:
         if self._fault is None:
             try:
-                self.finished = reap(self.transfers)
+                if over := reap(self.transfers):
+                    self.finished = True
+                return over
             except Exception as error:
                 if self.link is not None:
                     raise
@@ -103,14 +106,24 @@ class Flight(Operation):
                 self._fault = error, monotonic() + _NAMING_SECONDS
         elif monotonic() > self._fault[1]:
             raise self._fault[0]
-        return self.finished
+        return False
 
 
-class Send(Operation):
+class Outgoing(Operation):
     link: Link
-    layout: Layout
     direction = "out"
-    serial = 0
+    serial = 0  # of its payloads
+
+    def taken_before(self, goodbye: Goodbye) -> bool:
+        return 0 < self.serial <= goodbye.seen and self.serial not in goodbye.dropped
+
+    def end_if_dropped(self, goodbye: Goodbye) -> None:
+        if not self.taken_before(goodbye):
+            self.end(PeerError(f"{self}: the message was not received, as {goodbye.reason}"))
+
+
+class Send(Outgoing):
+    layout: Layout
     started = False
     slot: Slot | None = None
 
@@ -164,10 +177,8 @@ class Send(Operation):
             self.end()  # it sends a snapshot, so the caller need not wait
         return False
 
-    def end_if_dropped(self, goodbye: Goodbye) -> None:
-        taken = self.started and self.serial <= goodbye.seen and self.serial not in goodbye.dropped
-        if not taken or (self.slot is not None and self.slot.cancelled):
-            self.end(PeerError(f"{self}: the message was not received, as {goodbye.reason}"))
+    def taken_before(self, goodbye: Goodbye) -> bool:
+        return super().taken_before(goodbye) and not (self.slot and self.slot.cancelled)
 
     def withdraw(self) -> bool:
         if not self.started:
@@ -182,30 +193,24 @@ class Send(Operation):
                 site.hold(self.slot.event)
 
 
-class ArraySend(Send):
-    """The payload of a large array on the short path, already posted."""
+class ArrayFlight(Flight):
+    """The payload of a large array on the short path."""
 
-    call, started = "send", True
-
-    def __init__(
-        self, endpoint: Endpoint, link: Link, tag: int, serial: int, transfer: Transfer, array: Any
-    ) -> None:
-        self.endpoint, self.link, self.tag, self.serial = endpoint, link, tag, serial
-        self.transfers = deque([transfer])
-        self.parcel = array
-
-
-class ArrayReceive(Flight):
-    """The other end of an `ArraySend`."""
-
-    call, direction = "recv", "in"
     link: Link
 
     def __init__(
         self, endpoint: Endpoint, link: Link, tag: int, transfer: Transfer, array: Any
     ) -> None:
-        self.endpoint, self.link, self.tag, self._array = endpoint, link, tag, array
-        self.transfers = deque([transfer])
+        super().__init__(endpoint, link, [transfer])
+        self.tag, self._array = tag, array
+
+
+class ArraySend(ArrayFlight, Outgoing):
+    call = "send"
+
+
+class ArrayReceive(ArrayFlight):
+    call, direction = "recv", "in"
 
 
 class Receive(Operation):

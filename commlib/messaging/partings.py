@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from commlib.errors import PeerError
 from commlib.messaging.link import Link
-from commlib.messaging.operations import Receive, Send
+from commlib.messaging.operations import Outgoing, Receive
 from commlib.wire.frames import Goodbye, Key, Leave, fitted
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class Partings:
         if engine.failure is not None:
             return
         engine.gpu.order.forget(link)
-        sends = [item for item in engine.moving if isinstance(item, Send) and item.link is link]
+        sends = [item for item in engine.moving if isinstance(item, Outgoing) and item.link is link]
         for send in [*sends, *link.backlog]:
             send.end_if_dropped(goodbye)
         link.backlog.clear()
@@ -77,7 +77,7 @@ class Partings:
     def answer(self) -> None:
         """The answer lets a peer tear its transport down, so it waits for what is in flight."""
         engine = self._engine
-        wanted = [item for item in engine.moving if not (isinstance(item, Send) and item.error)]
+        wanted = [item for item in engine.moving if not (isinstance(item, Outgoing) and item.error)]
         busy = {item.link.rank for item in wanted if item.link is not None}
         busy.update(peer for watch in engine.gpu.watches for peer in watch.peers)
         for link in [link for link in self.unanswered if link.rank not in busy]:

@@ -6,11 +6,8 @@ unusual, errors included, it changes nothing and leaves the call to the general 
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import suppress
 from math import prod
 from struct import error as StructError
-from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -19,10 +16,10 @@ from commlib.arrays import ADAPTERS, wrapper
 from commlib.arrays.dtypes import BY_NAME, NAMES, NUMERIC, Array, bytes_of
 from commlib.arrays.memory import allocate
 from commlib.messaging.endpoint import Endpoint
-from commlib.messaging.engine import Engine
 from commlib.messaging.link import FRAME_LANE, OVERHEAD, WINDOW, Link, lane_of, reap
 from commlib.messaging.operations import ArrayReceive, ArraySend
-from commlib.protocol import MAX_TRANSFER, Bytes, Transfer
+from commlib.messaging.polling import briefly, linger, no_frame, spin
+from commlib.protocol import MAX_TRANSFER, Bytes
 from commlib.wire import compact
 from commlib.wire.frames import ARRAY, ARRAY_PREFIX, FRAMEWORK_NAMES, MAX_TAG, SERIAL
 from commlib.wire.header import SMALL
@@ -36,43 +33,8 @@ _START = [prefix.size for prefix in ARRAY_PREFIX]
 _HALF_WINDOW = WINDOW // 2
 _UNASKED_SENDS = 16
 _TINY = 4096  # above this, an extra copy or a frame kept for long costs more than avoiding it
-_SPINS = range(64)  # polls before the first yield: about as long as a reply takes
-_PATIENCE = 0.001  # then the general path takes over, and serves the other peers too
-_LONG_PATIENCE = 0.004  # for a transport that moves data by itself
 
 ndarray = np.ndarray
-
-
-def linger(endpoint: Endpoint, done: Callable[[], bool]) -> bool:
-    """Waits briefly for one transfer, if the engine has nothing else to do."""
-    engine = endpoint.engine
-    lock, idle = engine.lock, engine.backend.idle
-    patience, nap = (_LONG_PATIENCE, _LONG_PATIENCE) if engine.wakes else (_PATIENCE, 0)
-    if engine.moving or engine.chores:
-        return False
-    start = now = monotonic()
-    try:
-        while now - start < patience:
-            idle(nap)
-            now = monotonic()
-            with lock:
-                if engine.failure is not None:
-                    return False
-                if done():
-                    return True
-    except Exception:  # the general path will meet it again, and report it
-        pass
-    finally:
-        endpoint.wait_seconds += now - start
-    return False
-
-
-def spin(transfer: Transfer) -> bool:
-    done = transfer.done
-    for _ in _SPINS:  # noqa: SIM110 - a generator would slow each poll
-        if done():
-            return True
-    return False
 
 
 def send(endpoint: Endpoint, obj: Any, dst: int, tag: int, top: int = MAX_TAG) -> bool:
@@ -165,8 +127,10 @@ def _send_large(
         endpoint.messages_sent += 1
         endpoint.bytes_sent += nbytes
     engine.calls += 1
-    if not (_briefly(endpoint, transfer, array) and link.open):
-        _finish(endpoint, ArraySend(endpoint, link, tag, serial, transfer, array), nbytes)
+    if not (briefly(endpoint, transfer, array) and link.open):
+        op = ArraySend(endpoint, link, tag, transfer, array)
+        op.serial = serial
+        _finish(endpoint, op, nbytes)
     return True
 
 
@@ -226,7 +190,7 @@ def receive(
                         lane, length = lane_of(serial), length + SERIAL.size
                         if nbytes > min(engine.limit, largest) or lane in link.unposted:
                             return None
-                        result, into = _room(FRAMEWORK_NAMES[fields[1]], name, shape, out)
+                        result, into = room(FRAMEWORK_NAMES[fields[1]], name, shape, out)
                         transfer = link.irecv(into, link.rank, lane)
                         link.seen = serial
                 elif out is None:
@@ -238,7 +202,8 @@ def receive(
             except Exception:
                 return None
             except BaseException:
-                engine.interrupted(out)
+                if buffer[0] == ARRAY:  # a tree's frame is only read
+                    engine.interrupted(out)
                 raise
             link.arrival = None
             endpoint.messages_received += 1
@@ -250,8 +215,7 @@ def receive(
             if transfer is None:
                 return result
     if transfer is not None:
-        # A sender that gave up meanwhile may have changed its array, and then says so in a frame.
-        if not (_briefly(endpoint, transfer, result) and _no_frame(engine, link)):
+        if not (briefly(endpoint, transfer, result) and no_frame(engine, link)):
             _finish(endpoint, ArrayReceive(endpoint, link, tag, transfer, result), nbytes)
         if out is not None:
             ADAPTERS[type(out)].changed(out)
@@ -259,29 +223,6 @@ def receive(
     if again or link.backlog or not linger(endpoint, arrival.done):
         return None
     return receive(endpoint, src, tag, out, top, largest, True)
-
-
-def _briefly(endpoint: Endpoint, transfer: Transfer, array: Any) -> bool:
-    try:
-        with endpoint.engine.lock:
-            if transfer.done():
-                return True
-        return linger(endpoint, transfer.done)
-    except Exception:  # the general path will meet it again, and report it
-        return False
-    except BaseException:
-        with endpoint.engine.lock:
-            endpoint.engine.interrupted((transfer, array))
-        raise
-
-
-def _no_frame(engine: Engine, link: Link) -> bool:
-    with engine.lock, suppress(Exception):
-        if link.open and link.overflow is None:
-            if link.arrival is None:
-                link.arrival = link.irecv(link.buffer, link.rank, FRAME_LANE)
-            return not link.arrival.done()
-    return False
 
 
 def _finish(endpoint: Endpoint, op: ArraySend | ArrayReceive, nbytes: int) -> None:
@@ -297,7 +238,7 @@ def _finish(endpoint: Endpoint, op: ArraySend | ArrayReceive, nbytes: int) -> No
     endpoint.complete(op, engine.timeout)
 
 
-def _room(framework: str, dtype: str, shape: tuple[int, ...], out: Any) -> tuple[Any, memoryview]:
+def room(framework: str, dtype: str, shape: tuple[int, ...], out: Any) -> tuple[Any, memoryview]:
     """The result and its bytes, for a large array. LookupError if that is not simple."""
     if out is None:
         wrap, values = wrapper(framework, dtype), allocate(shape, BY_NAME[dtype])

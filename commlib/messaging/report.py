@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from commlib.messaging.operations import Operation, Send, tag_name
+from commlib.messaging.operations import Operation, Outgoing, tag_name
 from commlib.wire.tree import summary
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def situation(endpoint: Endpoint, besides: Operation | None = None) -> str:
                 first = summary(queue[0].envelope.layout)
                 more = f", and {len(queue) - 1} behind it" if len(queue) > 1 else ""
                 unclaimed.append(f"from rank {rank}, {tag_name(tag)}{where(group)}: {first}{more}")
-        sends = [item for item in engine.moving if isinstance(item, Send)]
+        sends = [item for item in engine.moving if isinstance(item, Outgoing)]
         sends += [send for link in links for send in link.backlog]
         pending = [
             f"{op.call} {op}{where(op.endpoint.group)}"
@@ -50,6 +50,6 @@ def situation(endpoint: Endpoint, besides: Operation | None = None) -> str:
             f"\nUnclaimed messages do not fit in max_buffered_bytes ({matcher.budget:,}), "
             "so their senders are waiting."
         )
-    if sends or isinstance(besides, Send):
+    if sends or isinstance(besides, Outgoing):
         text += "\nA send waits if its peer is stopped, or has no room in max_buffered_bytes."
     return text

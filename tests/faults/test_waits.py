@@ -78,6 +78,22 @@ def test_a_send_that_times_out_in_mid_transfer_fails_the_communicator(comm):
             call()
 
 
+@pytest.mark.ranks(2, backends=PROCESSES)
+def test_an_abandoned_channel_message_is_never_handed_over(comm):
+    big = np.ones(100_000)
+    if comm.rank == 0:
+        channel = comm.send_channel(1, like=big)
+        with interrupted():
+            channel.send(big)
+        big.fill(2)
+    else:
+        channel = comm.recv_channel(0)
+        with pytest.raises(commlib.PeerError, match="rank 0 .*[iI]nterrupt"):
+            comm.recv(0)
+    with pytest.raises(commlib.CommError, match="interrupted"):
+        channel.recv() if comm.rank else channel.send(big)
+
+
 @pytest.mark.ranks(4)
 def test_a_collectives_timeout_names_the_rank_that_is_elsewhere(comm):
     with pytest.raises(commlib.CommError, match=r"(?s)barrier timed out.*collective: rank 2\."):

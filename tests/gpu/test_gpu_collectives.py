@@ -23,10 +23,9 @@ from devices import (
 )
 
 import commlib
+from commlib.testing.conformance.samples import UFUNCS
 
 pytestmark = pytest.mark.gpu
-
-UFUNCS = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum, "mean": np.add}
 
 
 def numpys(op, arrays):

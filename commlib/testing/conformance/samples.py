@@ -11,6 +11,7 @@ from commlib.arrays.dtypes import BY_NAME, NUMERIC, Array
 
 DTYPES = [BY_NAME[name] for name in NUMERIC]
 MIB = 1 << 20
+UFUNCS = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum, "mean": np.add}
 
 
 def noise(seed: Any, shape: int | tuple[int, ...], dtype: Any = np.uint8) -> Array:

@@ -6,9 +6,7 @@ import numpy as np
 import pytest
 
 import commlib
-from commlib.testing.conformance.samples import DTYPES, MIB, assert_same, noise, tree
-
-UFUNCS = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum, "mean": np.add}
+from commlib.testing.conformance.samples import DTYPES, MIB, UFUNCS, assert_same, noise, tree
 
 
 def is_float(dtype):

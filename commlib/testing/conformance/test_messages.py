@@ -43,6 +43,23 @@ def test_random_trees(comm):
 
 
 @pytest.mark.ranks(2)
+def test_small_trees_in_turn(comm):
+    """Each arrives while its receive waits, whichever calls the two sides use."""
+    grid = noise(0, (6, 8), np.int32)
+    odd = [grid.T, grid[::2], grid[:0], np.array(["text"]), noise(1, 65_537), None]
+    messages = [{"x": grid[: n + 1], "odd": leaf, 7: (n, "é")} for n, leaf in enumerate(odd)]
+    messages += [None, [], *(tree(seed, 3000) for seed in range(30))]
+    messages += [[noise(n, 64 << 10) for n in range(count)] for count in (3, 4)]
+    for message in messages:
+        for send in (comm.send, lambda *args: comm.isend(*args).wait()):
+            if comm.rank == 0:
+                send(message, 1)
+                assert_same(comm.recv(1), message)
+            else:
+                send(comm.recv(0), 0)
+
+
+@pytest.mark.ranks(2)
 def test_sizes_at_the_edges_of_frames(comm):
     for edge in (64 << 10, 192 << 10, 256 << 10):
         for size in (edge - 49, edge - 1, edge, edge + 1):
@@ -308,6 +325,30 @@ def test_channels(comm):
     with pytest.raises(commlib.MismatchError, match="float64"):
         rx.recv(out=np.zeros((4, 5)))
     assert_same(rx.recv(), makers[0](1))
+
+
+@pytest.mark.ranks(2)
+def test_a_channel_of_one_large_array(comm):
+    def make(i):
+        array = noise(i, (300, 300), np.float32)
+        return array.T if i % 3 == 2 else array
+
+    if comm.rank == 0:
+        tx = comm.send_channel(1, like=make(0))
+        for i in range(12):
+            tx.send(array := make(i))
+            array.fill(0)
+        with pytest.raises(commlib.MismatchError, match="int32"):
+            tx.send(make(0).view(np.int32))
+        with pytest.raises(commlib.PeerError, match="rank 1 closed"):
+            while True:  # a transport may take a few without a receive
+                tx.send(make(0))
+        return
+    rx = comm.recv_channel(0)
+    with pytest.raises(commlib.MismatchError, match="Nothing was received"):
+        rx.recv(out=np.zeros((300, 301), np.float32))
+    got = [rx.recv(out=make(i + 1) if i % 2 else None) for i in range(12)]
+    assert_same(got, [make(i) for i in range(12)])
 
 
 @pytest.mark.ranks(2)
