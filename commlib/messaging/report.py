@@ -33,7 +33,7 @@ def situation(endpoint: Endpoint, besides: Operation | None = None) -> str:
                 first = summary(queue[0].envelope.layout)
                 more = f", and {len(queue) - 1} behind it" if len(queue) > 1 else ""
                 unclaimed.append(f"from rank {rank}, {tag_name(tag)}{where(group)}: {first}{more}")
-        sends = [item for item in engine.moving if isinstance(item, Outgoing)]
+        sends: list[Outgoing] = [item for item in engine.moving if isinstance(item, Outgoing)]
         sends += [send for link in links for send in link.backlog]
         pending = [
             f"{op.call} {op}{where(op.endpoint.group)}"
