@@ -51,8 +51,11 @@ def work():
             got = comm.recv(1, timeout=timeout)
         else:
             got = comm.all_reduce(big, op="max", timeout=timeout)
+        arrived = time.time()
         if not (got == 7).all():
             Path(folder, "corrupt").touch()
+        # Rank 1 was still delivering, as a rank that closes or exits must.
+        Path(folder, f"time{rank}").write_text(repr(arrived))
 
 
 try:

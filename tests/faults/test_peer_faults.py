@@ -72,10 +72,11 @@ def test_the_others_end_and_name_the_rank(outcomes, fault, phase, record_propert
         signs = {"raise": "the batch is missing", "kill": r"(?i)killed|signal 9"}
         assert re.search(signs.get(fault, r"Rank 1 never joined|process rank 1 with PID"), output)
         return
+    last_sign_of_life = max(float(path.read_text()) for path in folder.glob("time*"))
     for rank in (0, 2):
         assert (folder / f"error{rank}").exists(), output
         error = json.loads((folder / f"error{rank}").read_text())
-        seconds = error["time"] - float((folder / "time").read_text())
+        seconds = error["time"] - last_sign_of_life
         record_property(f"seconds_on_rank_{rank}", round(seconds, 3))
         assert re.search(r"[Rr]ank 1\b", error["text"]), error
         if fault == "stop" or phase == "start":
