@@ -57,6 +57,8 @@ def test_a_trace_holds_each_call(comm, tmp_path):
     ]
     assert all(e["pid"] == comm.rank and before <= e["ts"] <= time.time() * 1e6 for e in events)
     assert events[-2]["dur"] >= 10_000
+    # Perfetto reports an import error for an event that has no thread.
+    assert all("tid" in event for event in json.loads(path.read_text()) if event["ph"] != "M")
 
 
 @pytest.mark.ranks(2, backends=HOSTS)

@@ -99,9 +99,8 @@ class Trace:
 
     def close(self) -> None:
         # By this mark a reader tells a whole trace from that of a rank that was killed.
-        self._ended.append(
-            [{"name": CLOSED, "ph": "i", "pid": self._rank, "ts": time.time() * 1e6}]
-        )
+        mark = {"name": CLOSED, "ph": "i", "pid": self._rank, "tid": threading.get_native_id()}
+        self._ended.append([mark | {"ts": time.time() * 1e6}])
         self.flush()
         with self._lock:
             self._file.close()
