@@ -102,10 +102,6 @@ class Link:
         for piece in (view[:FRAME_BYTES], *pieces(view[FRAME_BYTES:])):
             self.sending.append(self.isend(piece, self.rank, FRAME_LANE))
 
-    def send_message(self, frame: bytearray) -> None:
-        self.credit -= len(frame) + OVERHEAD
-        self.transmit(frame)
-
     def tell(self, control: Control) -> None:
         if not (self.said_goodbye or self.broken):
             self.transmit(frames.control_frame(control))

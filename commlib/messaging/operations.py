@@ -11,7 +11,7 @@ from commlib.arrays.adapter import ArraySpec
 from commlib.arrays.runtime import Event
 from commlib.errors import CommError, PeerError, UsageError
 from commlib.messaging.landing import Landing, Wanted
-from commlib.messaging.link import Link, lane_of, pieces, reap
+from commlib.messaging.link import OVERHEAD, Link, lane_of, pieces, reap
 from commlib.messaging.matching import Intake, Message
 from commlib.messaging.parcel import Parcel
 from commlib.messaging.site import Site
@@ -152,7 +152,8 @@ class Send(Outgoing):
         frame = frames.tree_frame(
             self.key, layout, parcel.scalars, parcel.inline(), self.serial, stamp
         )
-        link.send_message(frame)
+        link.credit -= len(frame) + OVERHEAD
+        link.transmit(frame)
         self.endpoint.messages_sent += 1
         self.endpoint.bytes_sent += layout.nbytes
         if not layout.has_payload:
