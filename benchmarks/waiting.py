@@ -10,10 +10,10 @@ import time
 from contextlib import ExitStack
 
 import commlib
-from commlib import mpirun
 from commlib.cli.bench import messages
 from commlib.cli.bench.contestants import Field
 from commlib.cli.bench.rounds import Contestant, race
+from commlib.start import mpirun
 
 
 def row(*cells):

@@ -17,7 +17,7 @@ from commlib.errors import (
 from commlib.messaging.channels import RecvChannel, SendChannel
 from commlib.messaging.requests import Request, wait_all, wait_any
 from commlib.protocol import P2PBackend
-from commlib.startup import init, wrap
+from commlib.start.startup import init, wrap
 from commlib.wire.classes import register
 
 __all__ = [

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from commlib import mpirun
+from commlib.start import mpirun
 
 ROOT = Path(__file__).parent.parent
 

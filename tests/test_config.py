@@ -5,8 +5,8 @@ import sys
 import pytest
 
 import commlib
-from commlib import launch
 from commlib.config import resolve
+from commlib.start import launch
 
 EXPECTED = commlib.Config(backend="local", timeout=30.0, max_buffered_bytes=1000)
 FILES = {

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import commlib
-from commlib import registry
+from commlib.start import registry
 from commlib.testing import run_ranks
 from commlib_backends import local
 

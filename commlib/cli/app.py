@@ -6,12 +6,12 @@ import sys
 
 import typer
 
-from commlib import launch
 from commlib.cli.bench.command import bench
 from commlib.cli.doctor import doctor
 from commlib.cli.run import run
 from commlib.cli.trace import trace
 from commlib.errors import BackendUnavailable, ConfigError, UsageError
+from commlib.start import launch
 
 app = typer.Typer(
     help="Start, check, trace and measure jobs that use commlib.",

@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 
 import commlib
-from commlib import launch
+from commlib.start import launch
 
 _LENGTHS = (3, 1 << 18)  # one array travels inside the header's frame, and one after it
 _INSTALL = {

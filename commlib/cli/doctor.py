@@ -15,12 +15,13 @@ from rich.table import Table
 from rich.text import Text
 from typer import Exit, Option
 
-from commlib import config, launch, registry
+from commlib import config
 from commlib.arrays import FRAMEWORKS
 from commlib.cli import checkup, launchers
 from commlib.cli.checkup import Checkup, Finding
 from commlib.cli.job import Job
 from commlib.errors import CommError, UsageError
+from commlib.start import launch, registry
 from commlib.testing import run_ranks
 
 _COLOURS = {"ok": "green", "unavailable": "yellow", "broken": "red"}

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
 
-from commlib import mpirun
+from commlib.start import mpirun
 
 Output = Callable[[int | None, int, bytes], None]  # rank (None: the launcher), stream, one line
 

@@ -6,8 +6,8 @@ import sys
 from enum import StrEnum
 from importlib.util import find_spec
 
-from commlib import mpirun, registry
 from commlib.errors import BackendUnavailable, UsageError
+from commlib.start import mpirun, registry
 
 
 class Launcher(StrEnum):

@@ -8,11 +8,12 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from commlib import config, launch
+from commlib import config
 from commlib.cli import launchers
 from commlib.cli.job import Job
 from commlib.cli.launchers import Launcher
 from commlib.errors import UsageError
+from commlib.start import launch
 
 
 def _labelled(rank: int | None, stream: int, line: bytes) -> None:

@@ -13,7 +13,7 @@ import msgspec
 import pytest
 
 import commlib
-from commlib import launch, registry
+from commlib.start import launch, registry
 from commlib.testing import outcomes, pool
 from commlib.testing.outcomes import Outcome
 from commlib.testing.threads import run_ranks

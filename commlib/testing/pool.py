@@ -18,7 +18,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from commlib import launch, mpirun
+from commlib.start import launch, mpirun
 from commlib.testing.outcomes import Outcome
 
 _START_SECONDS = 300.0

@@ -10,7 +10,7 @@ from time import monotonic
 from typing import Any, TypeVar
 
 import commlib
-from commlib import launch
+from commlib.start import launch
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ import time
 import jobs
 import pytest
 
-from commlib import mpirun
+from commlib.start import mpirun
 
 pytestmark = pytest.mark.job
 

@@ -14,10 +14,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 import commlib
-from commlib import config, launch, mpirun
+from commlib import config
 from commlib.cli import launchers
 from commlib.cli.bench import cases, record, suite, tables
 from commlib.errors import UsageError
+from commlib.start import launch, mpirun
 from commlib.testing import run_ranks
 
 

@@ -11,12 +11,13 @@ from importlib.util import find_spec
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress
 
-from commlib import Communicator, launch
+from commlib import Communicator
 from commlib.cli.bench import machine
 from commlib.cli.bench.cases import MIB, Case
 from commlib.cli.bench.contestants import Field
 from commlib.cli.bench.record import FORMAT, Record, Result
 from commlib.cli.bench.rounds import race
+from commlib.start import launch
 
 
 def _with_progress(cases: Sequence[Case]) -> Iterator[Case]:

@@ -12,16 +12,16 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from commlib import crash, gpu_startup, launch, registry, watchdog
 from commlib.communicator import Communicator
 from commlib.config import Config, ConfigSource, resolve
 from commlib.errors import ConfigError
-from commlib.launch import Launch
 from commlib.messaging.engine import Engine
 from commlib.messaging.landing import HOST, OWN_GPU, parse_device
 from commlib.messaging.trace import Trace
 from commlib.protocol import Job, P2PBackend
 from commlib.session import Session
+from commlib.start import exit_hooks, gpu_links, launch, registry, watchdog
+from commlib.start.launch import Launch
 
 _starts = count()
 
@@ -36,7 +36,7 @@ def init(
     """
     here = launch.detect()
     if here.world_size > 1 and here.shared is None:
-        crash.install()
+        exit_hooks.install()
     settings = resolve(config, {"backend": backend, **options})
     default = registry.default_for(here.launcher)
     host = default if settings.host_backend == "auto" else settings.host_backend
@@ -132,7 +132,7 @@ def _introduce(comm: Communicator, settings: Config, here: Launch, job: Job) -> 
     on_this_host = hosts[: comm.rank].count(hosts[comm.rank])
     engine.gpu.local_rank = on_this_host if here.local_rank is None else here.local_rank
     if all(have_gpus):
-        gpu_startup.connect(comm, session, transport, hosts, job)
+        gpu_links.connect(comm, session, transport, hosts, job)
     if (warm_up := getattr(engine.backend, "warm_up", None)) is not None:
         warm_up()
     engine.limit = min(limits)  # so that it is always the sender who refuses
