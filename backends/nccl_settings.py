@@ -5,8 +5,14 @@ from __future__ import annotations
 import os
 import socket
 
+from commlib.protocol import Job
 
-def configure(one_host: bool, shared_gpu: bool) -> None:
+
+def configure(job: Job, shared_gpu: bool) -> None:
+    """Sets nothing under `wrap`, as the trainer's own groups would read it too."""
+    if job.group is not None and job.launcher != "threads":
+        return
+    one_host = job.one_host and job.launcher != "none"
     if one_host:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     if shared_gpu:

@@ -1,7 +1,7 @@
 """Send arrays between ranks with no shape, no dtype and no pickle, over MPI, torch or NCCL."""
 
 from commlib.arrays.adapter import ArraySpec
-from commlib.communicator import Communicator, Mesh, Stats
+from commlib.communicator import Communicator, Mesh, RecvChannel, SendChannel, Stats
 from commlib.config import Config
 from commlib.errors import (
     BackendUnavailable,
@@ -14,9 +14,8 @@ from commlib.errors import (
     UnsupportedType,
     UsageError,
 )
-from commlib.messaging.channels import RecvChannel, SendChannel
-from commlib.messaging.requests import Request, wait_all, wait_any
 from commlib.protocol import P2PBackend
+from commlib.runtime.requests import Request, wait_all, wait_any
 from commlib.start.startup import init, wrap
 from commlib.wire.classes import register
 

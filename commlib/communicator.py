@@ -3,30 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from time import monotonic
+from functools import partial
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
+from commlib import channels
 from commlib.arrays.runtime import StreamHandle
-from commlib.collectives import groups
-from commlib.collectives.agreement import Refused
+from commlib.collectives import calls, groups
 from commlib.collectives.broadcast import Barrier, Broadcast
 from commlib.collectives.exchange import AllToAll, Gather, Scatter
 from commlib.collectives.reductions import Reduce, ReduceScatter
-from commlib.collectives.task import Collective, Group, Task
-from commlib.errors import CommError, CommTimeout, UsageError
-from commlib.messaging import channels, quick
-from commlib.messaging.channels import RecvChannel, SendChannel
-from commlib.messaging.endpoint import Endpoint, checked_tag
-from commlib.messaging.landing import Wanted
-from commlib.messaging.requests import Request
+from commlib.collectives.task import Shared
+from commlib.errors import UsageError
+from commlib.runtime import messages
+from commlib.runtime.guard import guarded
+from commlib.runtime.messages import ANY_RANK
+from commlib.runtime.operation import Call
+from commlib.runtime.requests import Request
 from commlib.session import Session
-from commlib.wire.tree import Flat
 
-_LAST_CHANCE = 0.5  # seconds for a sendrecv's send, once its time is up
-_quick_send, _quick_receive = quick.send, quick.receive
+_T = TypeVar("_T")
+
+# Each method returns what the guard gives with no further line, at which an interrupt could lose it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,28 +46,28 @@ class Communicator:
     A `timeout` is in seconds. None means the configured one, and math.inf means never.
     """
 
-    def __init__(self, session: Session, group: Group) -> None:
+    def __init__(self, session: Session, shared: Shared) -> None:
         self._session = session
-        self._group = group
-        self._endpoint = group.endpoint
+        self._shared = shared
+        self._view = shared.view
 
     @property
     def rank(self) -> int:
-        return self._endpoint.rank
+        return self._view.rank
 
     @property
     def world_size(self) -> int:
-        return len(self._endpoint.members)
+        return self._view.size
 
     @property
     def local_rank(self) -> int:
         """This process's number on its host. It is the same in every sub-group."""
-        return self._endpoint.engine.gpu.local_rank
+        return self._session.local_rank
 
     @property
     def device(self) -> str:
         """Where GPU arrays land, as "cuda:N", or "cpu" if this rank has no GPU."""
-        device = self._endpoint.engine.gpu.device()
+        device = self._session.gpu.card.device()
         return "cpu" if device is None else f"cuda:{device}"
 
     @property
@@ -76,12 +76,7 @@ class Communicator:
 
     def send(self, obj: Any, dst: int, *, tag: int = 0, timeout: float | None = None) -> None:
         """Sends a message. Returns when the caller may change `obj` (on a GPU: in stream order)."""
-        endpoint = self._endpoint
-        if timeout is not None or not _quick_send(endpoint, obj, dst, tag):
-            seconds, tag, flat = endpoint.seconds(timeout), checked_tag(tag), Flat(obj)
-            if not quick.send_tree(endpoint, flat, dst, tag):
-                send = endpoint.prepare_send("send", flat, dst, tag)
-                endpoint.complete(endpoint.submit(send), seconds)
+        return guarded(messages.send, (self._view, obj, dst, tag, timeout))
 
     def recv(
         self,
@@ -98,20 +93,12 @@ class Communicator:
         Arrays arrive in the sender's framework, or in `framework`. `out`, a matching tree, is
         checked whole, then filled in place and returned.
         """
-        endpoint = self._endpoint
-        if timeout is None and framework is None and device is None:
-            message = _quick_receive(endpoint, src, tag, out)
-            if message is not None:
-                return message
-        seconds, wanted = endpoint.seconds(timeout), Wanted.of(out, framework, device)
-        receive = endpoint.prepare_receive("recv", src, checked_tag(tag), wanted)
-        return endpoint.complete(endpoint.post(receive), seconds)
+        arguments = self._view, "recv", src, tag, out, framework, device, timeout
+        return guarded(messages.recv, arguments)
 
     def isend(self, obj: Any, dst: int, *, tag: int = 0) -> Request:
         """Starts a send. Leave `obj`'s arrays unchanged until the request is done."""
-        endpoint = self._endpoint
-        send = endpoint.prepare_send("isend", Flat(obj), dst, checked_tag(tag))
-        return Request(endpoint.submit(send))
+        return guarded(messages.isend, (self._view, obj, dst, tag))
 
     def irecv(
         self,
@@ -123,9 +110,7 @@ class Communicator:
         device: object = None,
     ) -> Request:
         """Starts a receive. Its request's `wait` gives the message."""
-        endpoint, wanted = self._endpoint, Wanted.of(out, framework, device)
-        receive = endpoint.prepare_receive("irecv", src, checked_tag(tag), wanted)
-        return Request(endpoint.post(receive), fills_out=out is not None)
+        return guarded(messages.irecv, (self._view, "irecv", src, tag, out, framework, device))
 
     def recv_any(
         self,
@@ -137,19 +122,19 @@ class Communicator:
         timeout: float | None = None,
     ) -> tuple[int, Any]:
         """The oldest message with this tag from any rank, as (src, message)."""
-        endpoint = self._endpoint
-        seconds, wanted = endpoint.seconds(timeout), Wanted.of(out, framework, device)
-        receive = endpoint.prepare_receive("recv_any", None, checked_tag(tag), wanted)
-        message = endpoint.complete(endpoint.post(receive), seconds)
-        assert receive.link is not None
-        return endpoint.rank_of(receive.link), message
+        arguments = self._view, "recv_any", ANY_RANK, tag, out, framework, device, timeout
+        return guarded(messages.recv, arguments)  # type: ignore[no-any-return]
+
+    def irecv_any(
+        self, *, tag: int = 0, out: Any = None, framework: str | None = None, device: object = None
+    ) -> Request:
+        """Starts a receive from any rank. Its request's `wait` gives (src, message)."""
+        arguments = self._view, "irecv_any", ANY_RANK, tag, out, framework, device
+        return guarded(messages.irecv, arguments)
 
     def probe(self, src: int, *, tag: int = 0, timeout: float | None = None) -> Any:
         """The next message's tree, with an `ArraySpec` for each array. The message stays."""
-        endpoint = self._endpoint
-        seconds = endpoint.seconds(timeout)
-        probe = endpoint.prepare_receive("probe", src, checked_tag(tag), Wanted())
-        return endpoint.complete(endpoint.post(probe), seconds)
+        return guarded(messages.probe, (self._view, src, tag, timeout))
 
     def sendrecv(
         self,
@@ -163,32 +148,28 @@ class Communicator:
         device: object = None,
         timeout: float | None = None,
     ) -> Any:
-        """Sends to `dst` while receiving from `src`. `out` may be `obj` itself."""
-        endpoint, tag = self._endpoint, checked_tag(tag)
-        seconds, wanted = endpoint.seconds(timeout), Wanted.of(out, framework, device)
-        deadline = monotonic() + seconds
-        endpoint.link(src, "src")
-        send = endpoint.prepare_send("sendrecv", Flat(obj), dst, tag, may_change=out)
-        receive = endpoint.prepare_receive("sendrecv", src, tag, wanted)
-        endpoint.submit(send)
-        try:
-            message = endpoint.complete(endpoint.post(receive), seconds)
-        except BaseException as error:
-            # The send must not outlive the call, but the receive's error is the one to report.
-            with suppress(CommError):
-                refused = isinstance(error, Exception) and not isinstance(error, CommTimeout)
-                endpoint.complete(send, deadline - monotonic() if refused else _LAST_CHANCE)
-            raise
-        endpoint.complete(send, max(deadline - monotonic(), _LAST_CHANCE))
-        return message
+        """Sends to `dst` while receiving from `src`. `out` may be `obj` itself.
+
+        If it raises, it has received nothing, and the error says whether `obj` was sent.
+        """
+        arguments = self._view, obj, dst, src, tag, out, framework, device, timeout
+        return guarded(messages.sendrecv, arguments)
 
     def send_channel(self, dst: int, like: Any, *, timeout: float | None = None) -> SendChannel:
         """Opens a channel for messages shaped as `like`. `dst` calls `recv_channel`."""
-        return channels.open_sender(self._endpoint, dst, like, timeout)
+
+        def open_end(call: Call, _: None) -> SendChannel:
+            return SendChannel(channels.open_sender(call, self._view, dst, like, timeout))
+
+        return guarded(open_end, None)
 
     def recv_channel(self, src: int, *, timeout: float | None = None) -> RecvChannel:
         """The other end of the next channel that `src` opens to this rank."""
-        return channels.open_receiver(self._endpoint, src, timeout)
+
+        def open_end(call: Call, _: None) -> RecvChannel:
+            return RecvChannel(channels.open_receiver(call, self._view, src, timeout))
+
+        return guarded(open_end, None)
 
     def using(self, stream: object = None, direct: bool = True) -> AbstractContextManager[None]:
         """Chooses, for this thread, the stream for GPU work and whether it bypasses the host."""
@@ -196,7 +177,18 @@ class Communicator:
         if handle is not None and (type(handle) is not int or handle < 0):
             raise UsageError(f"stream must be torch's, CuPy's or a raw handle, not {stream!r}")
         chosen = None if handle is None else StreamHandle(handle, stream)
-        return self._endpoint.using(chosen, bool(direct))
+        return self._using(chosen, bool(direct))
+
+    @contextmanager
+    def _using(self, stream: int | None, direct: bool) -> Iterator[None]:
+        choice = self._view.choice
+        before = choice.stream, choice.direct
+        self._view.has_chosen = True
+        choice.stream, choice.direct = stream, direct
+        try:
+            yield
+        finally:
+            choice.stream, choice.direct = before
 
     def barrier(self, *, timeout: float | None = None) -> None:
         self._run("barrier", timeout, Barrier)
@@ -205,7 +197,7 @@ class Communicator:
         self, obj: Any = None, *, root: int = 0, out: Any = None, timeout: float | None = None
     ) -> Any:
         """The root's message, on every rank. With `out`, in place."""
-        return self._run("broadcast", timeout, lambda: Broadcast(self._endpoint, obj, root, out))
+        return self._run("broadcast", timeout, lambda: Broadcast(self._view, obj, root, out))
 
     def all_reduce(
         self,
@@ -221,112 +213,88 @@ class Communicator:
         `op` is "sum", "prod", "min", "max" or "mean". With `check=False` the caller vouches that
         the ranks agree.
         """
-        call = "all_reduce"
-        return self._run(
-            call, timeout, lambda: Reduce(self._endpoint, call, obj, op, None, out, check), check
-        )
+        prepare = partial(Reduce, self._shared, "all_reduce", obj, op, None, out, check)
+        return self._run("all_reduce", timeout, prepare, check)
 
     def iall_reduce(
         self, obj: Any, *, op: str = "sum", out: Any = None, check: bool = True
     ) -> Request:
         """Starts an all_reduce. Leave the arrays alone until the request is done."""
-        call = "iall_reduce"
-        task = self._start(
-            call, lambda: Reduce(self._endpoint, call, obj, op, None, out, check), check
-        )
-        task.detach()
-        return Request(task, fills_out=out is not None)
+        prepare = partial(Reduce, self._shared, "iall_reduce", obj, op, None, out, check)
+        return guarded(calls.start, (self._shared, "iall_reduce", prepare, out is not None, check))
 
     def reduce(
         self, obj: Any, *, root: int = 0, op: str = "sum", timeout: float | None = None
     ) -> Any:
         """The reduction on the root, and None elsewhere."""
-        return self._run("reduce", timeout, lambda: Reduce(self._endpoint, "reduce", obj, op, root))
+        return self._run("reduce", timeout, lambda: Reduce(self._shared, "reduce", obj, op, root))
 
     def all_gather(self, obj: Any, *, dim: int | None = None, timeout: float | None = None) -> Any:
         """Every rank's message, as a list. With `dim`, their arrays joined along it."""
         call = "all_gather"
-        return self._run(call, timeout, lambda: Gather(self._endpoint, call, obj, None, dim))
+        return self._run(call, timeout, lambda: Gather(self._view, call, obj, None, dim))
 
     def gather(
         self, obj: Any, *, root: int = 0, dim: int | None = None, timeout: float | None = None
     ) -> Any:
         """As `all_gather` on the root, and None elsewhere."""
-        return self._run(
-            "gather", timeout, lambda: Gather(self._endpoint, "gather", obj, root, dim)
-        )
+        return self._run("gather", timeout, lambda: Gather(self._view, "gather", obj, root, dim))
 
     def scatter(
         self, objs: Sequence[Any] | None = None, *, root: int = 0, timeout: float | None = None
     ) -> Any:
         """This rank's message out of the root's list."""
-        return self._run("scatter", timeout, lambda: Scatter(self._endpoint, objs, root))
+        return self._run("scatter", timeout, lambda: Scatter(self._view, objs, root))
 
     def all_to_all(self, objs: Sequence[Any], *, timeout: float | None = None) -> list[Any]:
         """Sends `objs[r]` to each rank r, and lists what each sent here."""
-        result: list[Any] = self._run("all_to_all", timeout, lambda: AllToAll(self._endpoint, objs))
-        return result
+        prepare = partial(AllToAll, self._view, objs)
+        return self._run("all_to_all", timeout, prepare)  # type: ignore[no-any-return]
 
     def reduce_scatter(
         self, x: Any, *, op: str = "sum", dim: int = 0, timeout: float | None = None
     ) -> Any:
         """This rank's part of the reduced array, split along `dim` as numpy.array_split does."""
-        return self._run(
-            "reduce_scatter", timeout, lambda: ReduceScatter(self._endpoint, x, op, dim)
-        )
+        return self._run("reduce_scatter", timeout, lambda: ReduceScatter(self._shared, x, op, dim))
 
     def split(
         self, color: int | str | None, key: int | None = None, *, timeout: float | None = None
     ) -> Communicator | None:
         """The ranks that passed this color, ordered by `key` and then rank. None gives None."""
-        made = self._split("split", timeout, lambda: groups.by_color(self._endpoint, color, key))
-        return made[0] if made else None
+        prepare = partial(groups.by_color, self._view, color, key)
+        return self._split("split", timeout, prepare, lambda made: made[0] if made else None)
 
     def mesh(self, **axes: int) -> Mesh:
         """Lays the ranks out on named axes, the last varying fastest. One length may be -1."""
-        made = self._split("mesh", None, lambda: groups.by_axes(self._endpoint, axes))
-        return Mesh(dict(zip(axes, made)))
+        prepare = partial(groups.by_axes, self._view, axes)
+        return self._split("mesh", None, prepare, lambda made: Mesh(dict(zip(axes, made))))
 
     def _split(
-        self, call: str, timeout: float | None, prepare: Callable[[], Collective]
-    ) -> list[Communicator]:
+        self,
+        name: str,
+        timeout: float | None,
+        prepare: calls.Prepare,
+        present: Callable[[list[Communicator]], _T],
+    ) -> _T:
         session = self._session
-        memberships = self._run(call, timeout, prepare)
-        return [Communicator(session, session.add_group(*each)) for each in memberships]
 
-    def _start(self, call: str, prepare: Callable[[], Collective], check: bool) -> Task:
-        self._endpoint.check()
-        try:
-            collective = prepare()
-        except Exception as error:
-            if not check:
-                raise
-            collective = Refused(error)
-        return Task(self._group, call, collective)
+        def split(call: Call, _: None) -> _T:
+            memberships = calls.run(call, (self._shared, name, prepare, timeout, True))
+            return present([Communicator(session, session.add_group(*m)) for m in memberships])
+
+        return guarded(split, None)
 
     def _run(
-        self,
-        call: str,
-        timeout: float | None,
-        prepare: Callable[[], Collective],
-        check: bool = True,
+        self, name: str, timeout: float | None, prepare: calls.Prepare, check: bool = True
     ) -> Any:
-        seconds = self._endpoint.engine.timeout
-
-        def with_timeout() -> Collective:
-            nonlocal seconds
-            seconds = self._endpoint.seconds(timeout)
-            return prepare()
-
-        return self._start(call, with_timeout, check).run(seconds)
+        return guarded(calls.run, (self._shared, name, prepare, timeout, check))
 
     def stats(self) -> Stats:
-        endpoint: Endpoint = self._endpoint
-        return Stats(*(getattr(endpoint, name) for name in Stats.__slots__))
+        return Stats(*(getattr(self._view.counts, name) for name in Stats.__slots__))
 
     def close(self) -> None:
         """Drains sends and tells the peers. Closing what `init` gave closes its sub-groups too."""
-        self._session.close_group(self._group)
+        self._session.close(self._shared)
 
     def __enter__(self) -> Self:
         return self
@@ -340,13 +308,35 @@ class Communicator:
         if error is None or (isinstance(error, SystemExit) and not error.code):
             self.close()
         else:
-            self._session.abort_group(self._group, error)
+            self._session.close(self._shared, error=error)
 
     def __repr__(self) -> str:
-        state = ", closed" * self._endpoint.closed
+        state = ", closed" * self._view.closed
         return (
             f"<commlib.Communicator {self.backend}, rank {self.rank} of {self.world_size}{state}>"
         )
+
+
+class SendChannel:
+    """The sending end of a channel, from `Communicator.send_channel`."""
+
+    def __init__(self, end: channels.ChannelEnd) -> None:
+        self._send = end.send
+
+    def send(self, obj: Any, *, timeout: float | None = None) -> None:
+        """Returns when the caller may change `obj`, which may mean waiting for the receive."""
+        return guarded(self._send, (obj, timeout))
+
+
+class RecvChannel:
+    """The receiving end of a channel, from `Communicator.recv_channel`."""
+
+    def __init__(self, end: channels.ChannelEnd) -> None:
+        self._receive = end.receive
+
+    def recv(self, out: Any = None, *, timeout: float | None = None) -> Any:
+        """The next message, in `out` if that is given."""
+        return guarded(self._receive, (out, timeout))
 
 
 class Mesh(Mapping[str, Communicator]):

@@ -8,12 +8,12 @@ import tomllib
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
+from commlib.arrays import parse_device
 from commlib.errors import ConfigError, UsageError
-from commlib.messaging.landing import parse_device
 
 _PREFIX = "COMMLIB_"
 
@@ -28,6 +28,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     max_message_bytes: Annotated[int, msgspec.Meta(ge=1024, le=1 << 60)] = 256 << 30
     max_buffered_bytes: Annotated[int, msgspec.Meta(ge=0, le=1 << 60)] = 1 << 30
     trace: str | None = None
+    on_gpu_failure: Literal["raise", "exit"] = "raise"
 
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
@@ -41,6 +42,7 @@ _EXPECTED = {
     "max_message_bytes": "a whole number of bytes, at least 1024",
     "max_buffered_bytes": "a whole number of bytes",
     "trace": "the path of a folder",
+    "on_gpu_failure": '"raise" or "exit"',
 }
 
 
@@ -63,7 +65,7 @@ def _value(key: str, given: Any, source: str) -> Any:
             value = str(value)
         elif key == "trace" and str(value).lower() in ("true", "1", "false", "0", ""):
             value = "commlib-trace" if str(value).lower() in ("true", "1") else None
-        elif key.endswith("backend") and isinstance(value, str):
+        elif key.endswith(("backend", "failure")) and isinstance(value, str):
             value = value.lower()
         return getattr(msgspec.convert({key: value}, Config, strict=False), key)
     except (msgspec.ValidationError, UsageError):

@@ -6,12 +6,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
-from typing import TypeVar
 
+from commlib.interrupts import release_if_held
 from commlib.protocol import ANY_SOURCE, Bytes
-
-_Key = TypeVar("_Key")
-_Item = TypeVar("_Item")
 
 
 class Wakeup:
@@ -20,15 +17,13 @@ class Wakeup:
     def __init__(self) -> None:
         self._count = 0
         self._seen = threading.local()
-        self._sleepers: list[threading.Lock] = []
+        self._sleepers: dict[threading.Lock, bool] = {}
 
     def notify(self) -> None:
         self._count += 1
-        while self._sleepers:
-            try:
-                self._sleepers.pop().release()
-            except IndexError:  # another notifier took it
-                return
+        for bell in list(self._sleepers):
+            if self._sleepers.pop(bell, False):  # or another notifier took it
+                bell.release()
 
     def idle(self, seconds: float) -> None:
         if seconds <= 0:
@@ -36,13 +31,10 @@ class Wakeup:
             return
         bell = threading.Lock()
         bell.acquire()
-        self._sleepers.append(bell)
+        self._sleepers[bell] = True
         # A transfer that ended since this thread last woke may have been missed by its poll.
         if getattr(self._seen, "count", 0) != self._count or not bell.acquire(True, seconds):
-            try:
-                self._sleepers.remove(bell)
-            except ValueError:
-                pass
+            self._sleepers.pop(bell, False)
         self._seen.count = self._count
 
 
@@ -66,20 +58,33 @@ class Mailbox:
     """The unmatched sends to one rank, and its unmatched receives, by (source, lane)."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         self.sends: _Waiting = {}
         self.receives: _Waiting = {}
         self.wakeup = Wakeup()
 
 
-def pop_first(waiting: dict[_Key, deque[_Item]], key: _Key) -> _Item | None:
-    """The oldest item under a key. No queue is ever left empty."""
+def _first(waiting: _Waiting, key: tuple[int, int]) -> _Half | None:
+    """Gives the oldest unfinished half under a key, and drops the finished ones before it."""
     queue = waiting.get(key)
-    if queue is None:
-        return None
-    if len(queue) == 1:
-        del waiting[key]
-    return queue.popleft()
+    while queue and queue[0].finished:
+        queue.popleft()
+    if queue:
+        return queue[0]
+    waiting.pop(key, None)
+    return None
+
+
+def _match(box: Mailbox, send_key: tuple[int, int], receive_key: tuple[int, int]) -> bool:
+    """Copies the oldest send into the oldest receive. Neither leaves its queue until then."""
+    send, receive = _first(box.sends, send_key), _first(box.receives, receive_key)
+    if send is None or receive is None:
+        return False
+    memoryview(receive.data)[: len(send.data)] = send.data
+    send.finished = receive.finished = True
+    send.data = receive.data = b""
+    _first(box.sends, send_key), _first(box.receives, receive_key)
+    return True
 
 
 class ThreadBackend:
@@ -94,41 +99,38 @@ class ThreadBackend:
         self._own = mailboxes[rank]
 
     def isend(self, data: Bytes, dst: int, lane: int) -> _Half:
-        send, box = _Half(data), self._mailboxes[dst]
-        with box.lock:
-            receive = pop_first(box.receives, (self.rank, lane)) or pop_first(
-                box.receives, (ANY_SOURCE, lane)
-            )
-            if receive is None:
-                box.sends.setdefault((self.rank, lane), deque()).append(send)
-                return send
-        self._copy(send, receive, dst)
+        send, box, key = _Half(data), self._mailboxes[dst], (self.rank, lane)
+        try:
+            with box.lock:
+                box.sends.setdefault(key, deque()).append(send)
+                matched = _match(box, key, key) or _match(box, key, (ANY_SOURCE, lane))
+        except BaseException:
+            release_if_held(box.lock)
+            raise
+        if matched:
+            box.wakeup.notify()
         return send
 
     def irecv(self, into: memoryview, src: int, lane: int) -> _Half:
-        receive, box = _Half(into), self._own
-        with box.lock:
-            if src == ANY_SOURCE:
-                src = next((rank for rank, on in box.sends if on == lane), ANY_SOURCE)
-            send = pop_first(box.sends, (src, lane))
-            if send is None:
-                box.receives.setdefault((src, lane), deque()).append(receive)
-                return receive
-        self._copy(send, receive, src)
+        receive, box, key = _Half(into), self._own, (src, lane)
+        try:
+            with box.lock:
+                box.receives.setdefault(key, deque()).append(receive)
+                if src == ANY_SOURCE:
+                    src = next((rank for rank, on in box.sends if on == lane), ANY_SOURCE)
+                matched = _match(box, (src, lane), key)
+        except BaseException:
+            release_if_held(box.lock)
+            raise
+        if matched:
+            self._mailboxes[src].wakeup.notify()
         return receive
-
-    def _copy(self, send: _Half, receive: _Half, peer: int) -> None:
-        memoryview(receive.data)[: len(send.data)] = send.data
-        send.data = receive.data = b""
-        send.finished = receive.finished = True
-        self._mailboxes[peer].wakeup.notify()
 
     def idle(self, seconds: float) -> None:
         self._own.wakeup.idle(seconds)
 
     def close(self) -> None:
-        with self._own.lock:
-            self._own.receives.clear()
+        self._own.receives = {}
 
     def abort(self, reason: str) -> None:
         self.close()

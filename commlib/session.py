@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 import sys
 import threading
 import traceback
+from collections.abc import Callable
+from functools import partial
 
 from commlib.arrays import memory
-from commlib.collectives.task import Group
-from commlib.errors import CommError, PeerError, UsageError
-from commlib.messaging import closing
-from commlib.messaging.background import Background
-from commlib.messaging.endpoint import Endpoint
-from commlib.messaging.engine import Engine
-from commlib.messaging.trace import Trace
+from commlib.collectives.task import Shared
+from commlib.core.state import Group
+from commlib.errors import CommError, PeerError
+from commlib.gpu.hooks import Gpu
+from commlib.interrupts import is_interrupt, release_if_held, reraise_interrupt
+from commlib.runtime import closing
+from commlib.runtime.background import Background
+from commlib.runtime.engine import Engine
+from commlib.runtime.guard import guarded
+from commlib.runtime.operation import Call, current_call
+from commlib.runtime.trace import Trace
+from commlib.runtime.view import GroupView
 
 OPEN: list[Session] = []
 
@@ -25,125 +31,124 @@ def _raised(error: BaseException) -> str:
     return f"raised {text}\n{''.join(traceback.format_tb(error.__traceback__))}".rstrip()
 
 
+def reporting(when: str, close: Callable[[], None]) -> None:
+    """Runs a close whose error has no caller to go to."""
+    try:
+        close()
+    except CommError as error:
+        reraise_interrupt(error)
+        print(f"commlib: {when}: {type(error).__name__}: {error}", file=sys.stderr)
+
+
 class Session:
-    def __init__(self, backend: str, engine: Engine) -> None:
+    def __init__(self, backend: str, engine: Engine, gpu: Gpu) -> None:
         self.backend = backend
-        self.engine = engine
+        self.engine, self.gpu = engine, gpu
+        self.local_rank = 0
         self.trace: Trace | None = None
-        self.whole = Group(Endpoint(engine, 0, tuple(range(engine.size)), None))
-        self._groups: dict[int, Group] = {}
+        self.whole = Shared(GroupView(engine, engine.core.whole, None))
+        self.on_release: Callable[[bool], None] = lambda failed: None
+        self._groups: dict[int, Shared] = {}
         self._lock = threading.RLock()
         self._forked = False
-        engine.partings.on_leave = self._stop_short_path
-        engine.entered = self._entered
-        engine.on_failure = self._flush_trace
-        self._background = Background(engine, self._flush_trace)
+        engine.attach(gpu)
+        self._background = Background(engine)
         OPEN.append(self)
 
     def start_trace(self, trace: Trace) -> None:
-        endpoint = self.whole.endpoint
-        self.trace = endpoint.trace = trace
-        endpoint.ready_links.clear()
+        self.trace = self.whole.view.trace = self._background.trace = trace
 
-    def _flush_trace(self) -> None:
-        if self.trace is not None:
-            self.trace.flush()
-
-    def _stop_short_path(self, group: int) -> None:
-        if (known := self._groups.get(group)) is not None:
-            known.endpoint.ready_links.clear()
-
-    def _entered(self, group: int) -> int:
-        known = self._groups.get(group) if group else self.whole
-        return 0 if known is None else known.started
-
-    def add_group(self, number: int, members: tuple[int, ...]) -> Group:
-        endpoint = Endpoint(self.engine, number, members, self.trace, self.whole.endpoint)
-        self._groups[number] = Group(endpoint)
+    def add_group(self, number: int, members: tuple[int, ...]) -> Shared:
+        group = self.engine.core.groups[number] = Group(number, members, self.engine.rank)
+        self._groups[number] = Shared(GroupView(self.engine, group, self.trace, self.whole.view))
         return self._groups[number]
 
-    def close_group(self, group: Group, how: str | None = None) -> None:
-        with self._lock:
-            if group.endpoint.closed or self._forked:
-                return
-            try:
-                if group is not self.whole:
-                    closing.leave(group.endpoint, how or "closed this sub-group")
-                    return
-                try:
-                    for child in list(self._groups.values()):
-                        self.close_group(child, how)
-                finally:
-                    closing.say_goodbye(
-                        group.endpoint, f"rank {self.engine.rank} {how or 'closed'}"
-                    )
-            except BaseException as error:
-                if not isinstance(error, CommError):
-                    self._fail(error)
-                raise
-            finally:
-                self._release(group)
+    def close(
+        self, shared: Shared, how: str | None = None, error: BaseException | None = None
+    ) -> None:
+        """Closes a group. With `error`, it does not drain, and tells the peers what was raised."""
+        interrupted = current_call()
+        if interrupted is None:
+            guarded(lambda call, _: self._close_once(call, shared, how, error), None)
+        else:
+            later = partial(
+                reporting, "in a deferred close", partial(self.close, shared, how, error)
+            )
+            interrupted.afterwards = [*interrupted.afterwards, later]
 
-    def abort_group(self, group: Group, error: BaseException) -> None:
-        """Closes without draining, and tells the peers what this rank raised."""
-        with self._lock:
-            endpoint = group.endpoint
-            if endpoint.closed or self._forked:
-                return
-            # With nothing in flight, a sub-group can go alone, and the program may recover.
-            if group is not self.whole and closing.is_quiet(endpoint):
-                self.close_group(group, _raised(error))
-                return
+    def _close_once(
+        self, call: Call, shared: Shared, how: str | None, error: BaseException | None
+    ) -> None:
+        call.what = "close"
+        try:
+            self._lock.acquire()
+            if not self._forked:
+                self._close(call, shared, how, error)
+            self._lock.release()
+        except BaseException as failure:
+            self.engine.unwind(call, failure)
+            if is_interrupt(failure) or not isinstance(failure, CommError):
+                self._fail(failure)
+            try:
+                self._release(call, shared)
+            finally:
+                release_if_held(self._lock)
+            raise
+
+    def _close(
+        self, call: Call, shared: Shared, how: str | None, error: BaseException | None
+    ) -> None:
+        view, is_whole = shared.view, shared is self.whole
+        if view.closed:
+            pass
+        # With nothing in flight, a sub-group can go alone, and the program may recover.
+        elif error is not None and (is_whole or not closing.is_quiet(view)):
             self._fail(error)
-            self._release(group)
+        elif not is_whole:
+            how = _raised(error) if error is not None else how or "closed this sub-group"
+            closing.leave(call, view, how)
+        else:
+            try:
+                for child in list(self._groups.values()):
+                    self._close(call, child, how, None)
+            except CommError as lost:
+                reraise_interrupt(lost)
+                closing.say_goodbye(call, view, how or "closed")
+                raise
+            closing.say_goodbye(call, view, how or "closed")
+        self._release(call, shared)
 
     def _fail(self, error: BaseException) -> None:
-        with self.engine.lock:
-            self.engine.fail(PeerError(f"rank {self.engine.rank} {_raised(error)}"))
+        self.engine.fail(PeerError(f"rank {self.engine.rank} {_raised(error)}"))
 
-    def _release(self, group: Group) -> None:
-        endpoint, engine = group.endpoint, self.engine
-        endpoint.closed = True
-        endpoint.ready_links.clear()
-        self._groups.pop(endpoint.group, None)
-        group.close()
-        if group is self.whole:
+    def _release(self, call: Call, shared: Shared) -> None:
+        """Frees a group. It may be cut short by an interrupt, and then runs again."""
+        view, engine = shared.view, self.engine
+        view.closed = True
+        shared.close()
+        if shared is not self.whole:
+            self._groups.pop(view.group.id, None)
+            engine.core.groups.pop(view.group.id, None)
+        elif self in OPEN:
             for child in list(self._groups.values()):
-                self._release(child)
+                self._release(call, child)
+            self._background.stop()
+            failed = engine.core.failure is not None
+            if failed:
+                closing.tell_failure(call, view)
+            self.gpu.shut_down()
+            engine.shut_down()
+            memory.release()
+            if self.trace is not None:
+                self.trace.close()
             OPEN.remove(self)
-            try:
-                self._background.stop()
-                if engine.failure is not None:
-                    closing.last_words(engine)
-            finally:
-                closing.tear_down(engine)
-                memory.release()
-                if self.trace is not None:
-                    self.trace.close()
+            self.on_release(failed)
 
     def disown(self) -> None:
-        """In a forked child, whose threads are gone and whose sockets are the parent's."""
-        self.engine.lock = threading.Lock()
-        self.engine.failure = UsageError("a forked process cannot use its parent's communicator")
-        self.engine.abandon(self)
-        self.engine.stop_sweeping()
-        for group in (self.whole, *self._groups.values()):
-            group.endpoint.ready_links.clear()
+        """Runs in a forked child, whose threads are gone and whose sockets are the parent's."""
+        self.engine.disown()
         self._lock = threading.RLock()
         self._forked = True
-
-
-@atexit.register
-def _close_at_exit() -> None:
-    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    for session in OPEN[::-1]:
-        try:
-            if uncaught is None:
-                session.close_group(session.whole, "exited")
-            else:
-                session.abort_group(session.whole, uncaught)
-        except CommError as error:
-            print(f"commlib: at exit: {type(error).__name__}: {error}", file=sys.stderr)
 
 
 def _after_fork() -> None:

@@ -33,7 +33,7 @@ def report(capsys, folder, **options):
 def test_a_trace_holds_each_call(comm, tmp_path):
     before, peer = time.time() * 1e6, 1 - comm.rank
     with commlib.init(comm.backend, trace=tmp_path) as traced:
-        for _ in range(2):  # the second would take the short path, if tracing let it
+        for _ in range(2):
             traced.send(np.zeros((2, 3), np.float32), peer, tag=5)
             traced.recv(peer, tag=5)
         request = traced.isend({"big": np.zeros(1 << 17), "step": 1}, peer)

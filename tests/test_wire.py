@@ -1,5 +1,6 @@
 """The decoder, fuzzed: any bytes give a valid frame or ProtocolError, in bounded memory."""
 
+import struct
 import sys
 import tracemalloc
 from contextlib import suppress
@@ -13,10 +14,12 @@ from hypothesis import strategies as st
 import commlib
 from commlib.arrays import adapter_named
 from commlib.testing.conformance.samples import assert_same, noise, tree
-from commlib.wire import compact, frames
-from commlib.wire.header import layout_of
+from commlib.wire import frames
+from commlib.wire.layout import read_header
+from commlib.wire.packing import PackedMessage
 from commlib.wire.scalars import encode
-from commlib.wire.tree import Flat, build
+from commlib.wire.tree import Flat
+from commlib.wire.unpacking import Destination, read_layout, read_scalars
 
 adapter_named("torch")  # a message may import the framework that it names, and nothing else
 
@@ -27,70 +30,87 @@ fuzz = settings(max_examples=400, derandomize=True, deadline=None, database=None
 
 def frame_of(obj):
     flat = Flat(obj)
-    layout = flat.layout(False)
-    inline = [flat.arrays[i].tobytes() for i, _ in layout.packed]
-    return bytes(frames.tree_frame((0, 0), layout, encode(flat.scalars), inline, 0, 0))
+    return bytes(PackedMessage(flat, flat.layout(False), LIMIT).frame((0, 0)))
 
 
 SEEDS = [frame_of([tree(seed, 40), {(1, "k"): np.str_("é")}]) for seed in range(20)]
 SMALL_TREES = [{"x": noise(n, (2, n), np.int16), (n, None): [noise(n, ()), n]} for n in range(1, 9)]
-SEEDS += map(frame_of, SMALL_TREES)
-SEEDS += [frames.ARRAY_PREFIX[2].pack(frames.ARRAY, 0, 1, 2, 0, 0, 2, 2) + b"abcd"]
-SEEDS += [bytes(frames.control_frame(frames.Goodbye("bye", False, 1, 2, [3])))]
+SEEDS += map(frame_of, [*SMALL_TREES, noise(1, (2, 2)), [noise(1, 70_000), np.array(["text"])]])
+CONTROLS = [frames.Goodbye("bye", False, 1), frames.Credit(0, 5, [7]), frames.Ask(0, 1, 9)]
+SEEDS += [bytes(frames.control_frame(control)) for control in CONTROLS]
 
 
-def read_slowly(data):
-    """The message on the general path, or NOTHING. Whatever is accepted can be used."""
+def decode(data):
+    """The message, or NOTHING. Whatever is accepted can be used."""
     with suppress(commlib.ProtocolError):
-        frame, length = frames.read_frame(memoryview(data), LIMIT)
-        assert length <= len(data)
+        frame = frames.read_frame(bytes(data), LIMIT)
         if isinstance(frame, frames.Envelope):
-            layout = frame.layout
-            assert layout.nbytes <= LIMIT and len(frame.inline) == layout.inline_bytes
-            arrays = [np.empty(spec[2], dtype) for spec, dtype in zip(layout.specs, layout.dtypes)]
-            for i, offset in () if layout.bundled else layout.packed:
-                arrays[i] = np.ndarray(arrays[i].shape, arrays[i].dtype, frame.inline, offset)
+            layout = read_layout(frame)
+            scalars = read_scalars(frame, layout)
+            assert frame.length <= len(data) and layout.nbytes <= LIMIT
             with suppress(commlib.UnsupportedType):  # a class that is not registered
-                return build(layout.tree, arrays, frame.scalars)
+                destination = Destination(layout, None, "numpy")
+                return destination.deliver(frame, scalars, destination.host_buffers(), ())
     return NOTHING
-
-
-def read_quickly(data):
-    try:
-        return compact.unpack(memoryview(data), (0, 0), LIMIT)[0]
-    except Exception:
-        return NOTHING
 
 
 def read(data):
     modules = set(sys.modules)
     tracemalloc.start()
     try:
-        slow, quick = read_slowly(data), read_quickly(data)
+        decode(data)
         assert tracemalloc.get_traced_memory()[1] < 2 * LIMIT
     finally:
         tracemalloc.stop()
     assert all(name.startswith("encodings.") for name in set(sys.modules) - modules)
-    if quick is not NOTHING:
-        assert_same(quick, slow)
 
 
-def wrapped(header, scalars=b"", serial=0):
-    length = 56 + len(header) + len(scalars)
-    fields = (frames.TREE, 0, 0, length, serial, 0, len(header), len(scalars))
-    return frames.TREE_PREFIX.pack(*fields) + header + scalars
+def number(value):
+    """As docs/wire-format.md says: seven bits to a byte, lowest first."""
+    return bytes([value]) if value < 128 else bytes([value % 128 + 128]) + number(value // 128)
 
 
-def test_both_paths_write_and_read_the_same_frame():
+def header_of(node, leaves=(), direct=False):
+    """A leaf is (place, dtype code or name, shape)."""
+    parts = [number(2 * len(leaves) + direct)]
+    for place, dtype, shape in leaves:
+        name = bytes([dtype]) if isinstance(dtype, int) else bytes([255, len(dtype)]) + dtype
+        parts += [bytes([place]), name, bytes([len(shape)]), *map(number, shape)]
+    return b"".join([*parts, encode(node)])
+
+
+def wrapped(header, scalars=b"", inline=b"", sizes=()):
+    payloads = frames.payload_section(sizes, []) if sizes else b""
+    body = payloads + header + scalars + inline
+    kind = frames.RENDEZVOUS if sizes else frames.EAGER
+    return struct.pack("<6Q", kind, 48 + len(body), 0, 0, len(header), len(scalars)) + body
+
+
+def test_a_frame_is_laid_out_as_documented():
+    x = np.arange(400, dtype=np.int16).reshape(2, 200)
+    header = header_of((2, [0, -1], ["x", "step"]), [(0, 2, (2, 200))])
+    frame = wrapped(header, encode([3]), x.tobytes())
+    assert frame_of({"x": x, "step": 3}) == frame
+    assert_same(decode(frame), {"x": x, "step": 3})
     for obj in SMALL_TREES:
-        assert compact.pack(Flat(obj), (0, 0), LIMIT) == frame_of(obj)
-        assert_same(read_quickly(frame_of(obj)), obj)
+        assert_same(decode(frame_of(obj)), obj)
+
+
+def test_a_header_counts_towards_the_limit_before_it_is_decoded():
+    frame = wrapped(header_of((0, [(0, [])] * 500_000)))
+    tracemalloc.start()
+    try:
+        with pytest.raises(commlib.ProtocolError, match="past max_message_bytes"):
+            frames.read_frame(frame, LIMIT)
+        assert tracemalloc.get_traced_memory()[1] < 100_000
+    finally:
+        tracemalloc.stop()
 
 
 @fuzz
 @given(st.binary(max_size=100), st.binary(max_size=20))
 def test_any_bytes(data, more):
-    for frame in (data, wrapped(data), wrapped(encode((-1, [], False)), more)):
+    for frame in (data, wrapped(data), wrapped(header_of(-1), more)):
         read(frame)
 
 
@@ -104,7 +124,7 @@ def test_damaged_frames(seed, damage):
     read(data[: damage[0][0] % len(data)] if damage else data)
 
 
-SIZES = st.sampled_from([-1, 0, 0, 1, 3, 2**20, 2**31, 2**62, 2**64 - 1])
+SIZES = st.sampled_from([0, 0, 1, 3, 70_000, 2**20, 2**31, 2**62, 2**64 - 1])
 JUNK = st.recursive(
     st.integers(-3, 3)
     | st.text(max_size=2)
@@ -124,33 +144,35 @@ NODES = st.recursive(
     max_leaves=4,
 )
 SPECS = st.tuples(
-    st.sampled_from(["numpy", "torch", "os"]),
-    st.sampled_from(["int8", "float64", "O", "U99999999", "M8[zz]", "M8[0s]", "V8", "i4,O"]),
+    st.sampled_from([0, 1, 2, 4, 5, 9]),
+    st.sampled_from([1, 11, 99, b"O", b"U99999999", b"M8[zz]", b"M8[0s]", b"V8", b"i4,O"]),
     st.lists(SIZES, max_size=3),
-    st.booleans(),
 )
 
 
 @fuzz
-@given(NODES, st.lists(SPECS, max_size=2), st.lists(JUNK, max_size=2), st.booleans())
-def test_well_formed_nonsense(node, specs, scalars, serial):
-    read(wrapped(encode((node, specs, False)), encode(scalars), serial))
+@given(NODES, st.lists(SPECS, max_size=2), st.lists(JUNK, max_size=2), st.lists(SIZES, max_size=1))
+def test_well_formed_nonsense(node, specs, scalars, sizes):
+    read(wrapped(header_of(node, specs), encode(scalars), sizes=sizes))
 
 
 @pytest.mark.parametrize(
     "header",
     [
-        b"\x93" + b"\x92\x00\x91" * 100_000,
-        b"\x93\x92\x00\xdd\xff\xff\xff\xff",
-        encode((0, [("numpy", "object", (1,), False)], False)),
-        encode((0, [("numpy", "int8", (0, 2**62), False)], False)),
-        encode((1, [("numpy", "int8", (1,), False)], False)),
+        b"\x00" + b"\x92\x00\x91" * 100_000,
+        b"\x00\x92\x00\xdd\xff\xff\xff\xff",
+        number(2**61) + b"\x00\x01\x00",
+        header_of(0, [(0, b"object", (1,))]),
+        header_of(0, [(0, 1, (0, 2**62))]),
+        header_of(0, [(0, 1, (2**32, 2**32))]),
+        header_of((0, [0, 1, 2, 3]), [(0, 1, (2**62 - 1,))] * 4),
+        header_of(1, [(0, 1, (1,))]),
     ],
-    ids=["deep", "long", "object", "vast", "no-such-leaf"],
+    ids=["deep", "long", "many", "object", "vast", "wrapping", "wrapping-sum", "no-such-leaf"],
 )
 def test_hostile_headers(header):
     with pytest.raises(commlib.ProtocolError):
-        layout_of(header)
+        read_header(header)
 
 
 @pytest.mark.ranks(2)
@@ -159,9 +181,8 @@ def test_garbage_from_a_peer_fails_the_communicator(comm):
         with pytest.raises(commlib.ProtocolError, match="rank 0 <- rank 1: .*header"):
             comm.recv(1)
         return
-    engine = comm._endpoint.engine
-    with engine.lock:
-        engine.links[0].transmit(bytearray(wrapped(b"garbage")))
+    engine = comm._view.engine
+    engine.change(engine.core.peers[0].connection.send_frame, bytearray(wrapped(b"garbage")))
     with pytest.raises(commlib.PeerError, match="rank 0 failed with ProtocolError"):
         comm.recv(0)
 

@@ -118,11 +118,11 @@ class CupyNccl:
         if not runtime_named("cupy").count():
             raise BackendUnavailable("backend 'nccl' needs a GPU, and CuPy sees none")
         self.rank = job.rank
-        self._one_host = job.one_host and job.launcher != "none"
+        self._job = job
 
     def bind(self, device: int, shared: bool) -> None:
         self._device = device
-        nccl_settings.configure(self._one_host, shared)
+        nccl_settings.configure(self._job, shared)
 
     def new_token(self) -> bytes:
         return bytes(nccl.get_unique_id())

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import os
-import time
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
@@ -24,7 +23,6 @@ from .rendezvous import LOOPBACK, Meeting, dist
 from .waiters import FOREVER, Waiters, Waiting
 
 _JOIN_SECONDS = 1.0
-_HEAD_START_FROM, _HEAD_START_SECONDS = 8 << 20, 0.0007
 _DTYPES = ("int8", "uint8", "int32", "int64", "float32", "float64")
 _BACKENDS: weakref.WeakSet[GlooBackend] = weakref.WeakSet()
 
@@ -83,6 +81,9 @@ def _never_free(thing: object) -> None:
 
 class GlooBackend:
     idle_wakes = True
+    # If the receive is posted first, the sending thread starts the write. Otherwise gloo's own does,
+    # tends to share a core with the receiver's, and takes half as long again.
+    pull_from = 8 << 20
 
     def __init__(self, meeting: Meeting, job: Job) -> None:
         self.rank, self.world_size = meeting.rank, meeting.world_size
@@ -91,23 +92,19 @@ class GlooBackend:
         self._collectives: set[GlooCollectives] = set()
         self._waiters = Waiters()
         self.idle = self._waiters.wakeup.idle
-        self.gpu = nccl.transport(meeting) if job.use_gpu else None
+        self.gpu = nccl.transport(meeting, job) if job.use_gpu else None
         _BACKENDS.add(self)
 
     def isend(self, data: Bytes, dst: int, lane: int) -> Waiting:
-        if len(data) >= _HEAD_START_FROM:
-            # If the receive is posted first, this thread starts the write. Otherwise gloo's own
-            # does, tends to share a core with the receiver's, and takes half as long again.
-            time.sleep(_HEAD_START_SECONDS)
-        return self._waiters.add(self._group.send([_tensor(data)], dst, lane), (dst, lane, "send"))
+        return self._waiters.start(
+            (dst, lane, "send"), self._group.send, ([_tensor(data)], dst, lane)
+        )
 
     def irecv(self, into: memoryview, src: int, lane: int) -> Waiting:
         tensors = [torch.frombuffer(into, dtype=torch.uint8)]
         if src == ANY_SOURCE:
-            work = self._group.recv_anysource(tensors, lane)
-        else:
-            work = self._group.recv(tensors, src, lane)
-        return self._waiters.add(work, (src, lane))
+            return self._waiters.start((src, lane), self._group.recv_anysource, (tensors, lane))
+        return self._waiters.start((src, lane), self._group.recv, (tensors, src, lane))
 
     def open_collectives(self, members: Sequence[int], name: str) -> GlooCollectives:
         # A store's client serves one wait at a time, and groups may open in any order.
@@ -116,6 +113,8 @@ class GlooBackend:
         return GlooCollectives(group, self._waiters, self._collectives)
 
     def close(self) -> None:
+        if self not in _BACKENDS:
+            return
         groups = [self._group, *(each.group for each in self._collectives)]
         for group in groups:
             _disconnect(group)
@@ -123,8 +122,8 @@ class GlooBackend:
         if not self._waiters.stop(_JOIN_SECONDS):
             _never_free(groups)
         self._collectives.clear()
-        del self._group
         _BACKENDS.discard(self)
+        del self._group
 
     def abort(self, reason: str) -> None:
         self.close()
@@ -137,23 +136,22 @@ class _All(list[Waiting]):
 
 class GlooCollectives:
     dtypes = frozenset(_DTYPES)
+    in_place = True
 
     def __init__(self, group: Any, waiters: Waiters, registry: set[GlooCollectives]) -> None:
         self.group, self._waiters, self._registry = group, waiters, registry
         registry.add(self)
 
-    def _started(self, work: Any) -> Waiting:
-        return self._waiters.add(work, self)
+    def _start(self, call: Any, *arguments: Any) -> Waiting:
+        return self._waiters.start(id(self), call, arguments)
 
     def reduce(
         self, data: memoryview, into: memoryview, dtype: str, op: str, root: int | None
     ) -> Waiting:
-        if data is not into:
-            into[:] = data  # gloo reduces in place only
         tensors = [_tensor(into, getattr(torch, dtype))]
         options = nccl.reduce_options(op, root)
         call = self.group.allreduce if root is None else self.group.reduce
-        return self._started(call(tensors, options))
+        return self._start(call, tensors, options)
 
     def reduce_scatter(
         self, data: memoryview, into: memoryview, sizes: Sequence[int], dtype: str, op: str
@@ -163,7 +161,7 @@ class GlooCollectives:
     def broadcast(self, data: memoryview, root: int) -> Waiting:
         options = dist.BroadcastOptions()
         options.rootRank, options.timeout = root, FOREVER
-        return self._started(self.group.broadcast([_tensor(data)], options))
+        return self._start(self.group.broadcast, [_tensor(data)], options)
 
     def all_gather(self, blocks: memoryview, sizes: Sequence[int]) -> _All:
         """gloo's own needs equal sizes, and copies. A broadcast from each rank does neither."""
@@ -175,9 +173,8 @@ class GlooCollectives:
     ) -> Waiting:
         options = dist.AllToAllOptions()
         options.timeout = FOREVER
-        return self._started(
-            self.group.alltoall_base(_tensor(into), _tensor(data), into_sizes, sizes, options)
-        )
+        tensors = _tensor(into), _tensor(data)
+        return self._start(self.group.alltoall_base, *tensors, into_sizes, sizes, options)
 
     def close(self) -> None:
         self._registry.discard(self)

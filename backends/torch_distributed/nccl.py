@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from commlib.arrays import runtime_named
-from commlib.protocol import Span
+from commlib.protocol import Job, Span
 
 from .. import nccl_settings
 from .rendezvous import Meeting, dist
@@ -129,12 +129,12 @@ class TorchNccl:
     runtime = "torch"
     has_collectives = True
 
-    def __init__(self, meeting: Meeting) -> None:
-        self._meeting = meeting
+    def __init__(self, meeting: Meeting, job: Job) -> None:
+        self._meeting, self._job = meeting, job
 
     def bind(self, device: int, shared: bool) -> None:
         self._device = device
-        nccl_settings.configure(self._meeting.one_host, shared)
+        nccl_settings.configure(self._job, shared)
 
     def new_token(self) -> bytes:
         return os.urandom(16)
@@ -152,5 +152,6 @@ class TorchNccl:
         return TorchNcclLink(group, self._device)
 
 
-def transport(meeting: Meeting) -> TorchNccl | None:
-    return TorchNccl(meeting) if dist.is_nccl_available() and torch.cuda.is_available() else None
+def transport(meeting: Meeting, job: Job) -> TorchNccl | None:
+    usable = dist.is_nccl_available() and torch.cuda.is_available()
+    return TorchNccl(meeting, job) if usable else None

@@ -1,34 +1,41 @@
-"""Turning gloo's blocking waits into transfers that can be polled.
+"""Turns gloo's blocking waits into transfers that can be polled.
 
-A gloo `Work` cannot be polled, must be waited on exactly once, and ignores Ctrl-C. So pooled
-threads wait. Works that end in order share a line, which takes one thread while it is not empty.
+A gloo `Work` cannot be polled, must be waited on exactly once, and ignores Ctrl-C. So pooled threads
+wait: one for each transfer that commlib is asking about, which is a few for each peer at most.
+
+The asking thread may be interrupted at any line, so it takes no lock and starts no thread.
 """
 
 from __future__ import annotations
 
 import threading
-from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from datetime import timedelta
+from itertools import starmap
 from queue import SimpleQueue
+from time import monotonic
 from typing import Any
 
+from commlib.errors import CommError
 from commlib.inprocess import Wakeup
 
 # An expired wait closes all of a rank's connections, so gloo never gets a real deadline.
 FOREVER = timedelta(days=3650)
 _FIRST_THREADS = 4  # some Python versions start no threads at exit, where closing needs a few
 _MOST_IDLE_THREADS = 16
+_STARVED_SECONDS = 2.0
 
 
 class Waiting:
-    """A `Transfer`. Nobody waits for a send until it is asked about, which saves a wake-up."""
+    """A `Transfer`. Nobody waits for it until it is asked about, which saves a send a wake-up."""
 
-    __slots__ = ("_line", "_waiters", "error", "finished", "work")
+    __slots__ = ("_waiters", "asked", "error", "finished", "key", "next", "works")
 
-    def __init__(self, work: Any, line: _Line, waiters: Waiters) -> None:
-        self.work, self._line, self._waiters = work, line, waiters
-        self.finished = False
+    def __init__(self, key: Hashable, waiters: Waiters) -> None:
+        self.key, self._waiters = key, waiters
+        self.works: list[Any] = []  # its one `Work`, until a thread takes that
+        self.next: Waiting | None = None  # the one after it on its lane, which ends later
+        self.asked = self.finished = False
         self.error: Exception | None = None
 
     def done(self) -> bool:
@@ -36,84 +43,107 @@ class Waiting:
             return True
         if self.error is not None:
             raise self.error
-        if not self._line.served:
-            self._waiters.serve(self._line)
+        if not self.asked:
+            self._waiters.jobs.put(self)
+            self.asked = True
+        elif self._waiters.shortage is not None and self.works:
+            self._waiters.check_shortage()
         return False
-
-
-class _Line(deque[Waiting]):
-    served = False
-    key: Hashable
 
 
 class Waiters:
     def __init__(self) -> None:
         self.wakeup = Wakeup()
+        self.jobs: SimpleQueue[Waiting | None] = SimpleQueue()
+        self.shortage: tuple[str, float] | None = (
+            None  # while every thread waits, and none can start
+        )
+        self._unfinished: set[Waiting] = set()  # gloo loses the message of a `Work` that is dropped
+        self._last: dict[Hashable, Waiting] = {}
         self._lock = threading.Lock()
-        self._lines: dict[Hashable, _Line] = {}
-        self._jobs: SimpleQueue[_Line | None] = SimpleQueue()
         self._threads: set[threading.Thread] = set()
         self._idle = 0
+        self._stopped = False
         for _ in range(_FIRST_THREADS):
             self._hire()
+
+    def start(self, key: Hashable, call: Callable[..., Any], arguments: tuple[Any, ...]) -> Waiting:
+        """Calls gloo. The transfers of one key must end in the order of their starts."""
+        waiting = Waiting(key, self)
+        self._unfinished.add(waiting)
+        waiting.works.extend(starmap(call, (arguments,)))  # one step, which no interrupt can split
+        before = self._last.get(key)
+        self._last[key] = waiting
+        if before is not None:
+            before.next = waiting
+        return waiting
+
+    def check_shortage(self) -> None:
+        shortage = self.shortage
+        if shortage is not None and monotonic() - shortage[1] > _STARVED_SECONDS:
+            raise CommError(
+                f"gloo needs more than the {len(self._threads)} threads that it has, and no more "
+                f"can start ({shortage[0]}). Raise the limit on threads or on address space"
+            )
 
     def _hire(self) -> None:
         thread = threading.Thread(target=self._run, name="commlib-gloo", daemon=True)
         try:
             thread.start()
-        except RuntimeError:  # the line waits for a thread to come free
+        except (RuntimeError, MemoryError) as error:
+            if "shutdown" not in str(error):  # at exit, a job waits for a thread to come free
+                self.shortage = str(error), monotonic()
             return
         self._threads.add(thread)
         self._idle += 1
 
-    def add(self, work: Any, key: Hashable) -> Waiting:
-        with self._lock:
-            line = self._lines.get(key)
-            if line is None:
-                line = self._lines[key] = _Line()
-                line.key = key
-            waiting = Waiting(work, line, self)
-            line.append(waiting)
-        return waiting
-
-    def serve(self, line: _Line) -> None:
-        with self._lock:
-            if line.served or not line:
-                return
-            line.served = True
-            if self._idle <= 0:
-                self._hire()
-            self._idle -= 1
-        self._jobs.put(line)
-
     def _run(self) -> None:
-        while (line := self._jobs.get()) is not None:
-            more = True
-            while more:
-                waiting = line[0]
-                try:
-                    waiting.work.wait(FOREVER)
-                    waiting.finished = True
-                except Exception as error:
-                    waiting.error = error.with_traceback(None)
-                waiting.work = None
-                with self._lock:
-                    line.popleft()
-                    if not (more := bool(line)):
-                        del self._lines[line.key]
-                        retire = self._idle >= _MOST_IDLE_THREADS
-                        self._idle += not retire
-                self.wakeup.notify()
-            if retire:
-                self._threads.discard(threading.current_thread())
+        while (waiting := self.jobs.get()) is not None:
+            with self._lock:
+                self._idle -= 1
+                if self._idle <= 0 and not self._stopped:
+                    self._hire()
+            self._wait_from(waiting)
+            del waiting
+            with self._lock:
+                self.shortage = None
+                if self._idle >= _MOST_IDLE_THREADS:
+                    self._threads.discard(threading.current_thread())
+                    return
+                self._idle += 1
+
+    def _wait_from(self, waiting: Waiting | None) -> None:
+        while waiting is not None:
+            try:
+                work = waiting.works.pop()
+            except IndexError:  # another thread has it
                 return
+            waiting.asked = True
+            try:
+                work.wait(FOREVER)
+                waiting.finished = True
+            except Exception as error:
+                waiting.error = error.with_traceback(None)
+            del work
+            self._unfinished.discard(waiting)
+            if self._last.get(waiting.key) is waiting:
+                self._last.pop(waiting.key, None)  # at worst, its successor is asked about apart
+            following, waiting.next = waiting.next, None
+            self.wakeup.notify()
+            waiting = following
 
     def stop(self, seconds: float) -> bool:
         """Call it once the connections are closed. False if some thread is still in gloo."""
         with self._lock:
+            self._stopped = True
             threads = list(self._threads)
         for _ in threads:
-            self._jobs.put(None)
+            self.jobs.put(None)
+        end = monotonic() + seconds
         for thread in threads:
-            thread.join(seconds)
-        return not any(thread.is_alive() for thread in threads)
+            thread.join(max(end - monotonic(), 0))
+        if any(thread.is_alive() for thread in threads):
+            return False
+        self._unfinished.clear()
+        self._last.clear()
+        return True

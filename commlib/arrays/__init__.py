@@ -2,45 +2,46 @@
 
 from __future__ import annotations
 
+import re
 import sys
-from collections.abc import Callable
 from functools import cache
 from importlib import import_module
-from typing import Any
 
 from commlib.arrays.adapter import Adapter
-from commlib.arrays.dtypes import Array
 from commlib.arrays.runtime import Runtime
-from commlib.errors import BackendUnavailable
+from commlib.errors import BackendUnavailable, UsageError
 
 # Each framework's array class. A framework's position here is its code on the wire.
 FRAMEWORKS = {"numpy": "ndarray", "torch": "Tensor", "cupy": "ndarray", "jax": "Array"}
 _EXTRAS = {"torch": "torch", "cupy": "cuda12 or cuda13", "jax": "jax"}
 
 ADAPTERS: dict[type, Adapter] = {}  # by exact type, as they are met
+LOADED: dict[str, Adapter] = {}  # by framework, once its import is over
+WITHOUT_GPU: set[str] = set()  # the frameworks that have been found to see no GPU
+
+HOST, OWN_GPU = -1, -2  # devices that are not a GPU's index
 
 
-@cache
+def parse_device(device: object) -> int:
+    """Takes "cpu", "cuda", "cuda:1", an index, or a torch.device."""
+    text = str(device).strip().lower()
+    found = re.fullmatch(r"cpu|cuda|(?:cuda:)?([0-9]{1,4})", text)
+    if found is None:
+        raise UsageError(f'device must be "cpu", "cuda", "cuda:N" or a GPU index, not {device!r}')
+    return int(found[1]) if found[1] else HOST if text == "cpu" else OWN_GPU
+
+
 def adapter_named(framework: str) -> Adapter:
-    try:
-        adapter: Adapter = import_module(f"{__name__}.{framework}_adapter").ADAPTER
-    except ImportError as error:
-        raise BackendUnavailable(
-            f"{framework} cannot be imported here ({error}); install commlib's "
-            f"{_EXTRAS[framework]} extra, or receive with another framework="
-        ) from error
+    adapter = LOADED.get(framework)
+    if adapter is None:
+        try:
+            adapter = LOADED[framework] = import_module(f"{__name__}.{framework}_adapter").ADAPTER
+        except ImportError as error:
+            raise BackendUnavailable(
+                f"{framework} cannot be imported here ({error}); install commlib's "
+                f"{_EXTRAS[framework]} extra, or receive with another framework="
+            ) from error
     return adapter
-
-
-@cache
-def wrapper(framework: str, dtype: str) -> Callable[[Array], Any]:
-    """The quickest way to a host array that takes over NumPy values. LookupError if it has none."""
-    if framework not in FRAMEWORKS:
-        raise LookupError
-    adapter = adapter_named(framework)
-    if not adapter.shares_host_memory or adapter.holds(dtype) is not None:
-        raise LookupError
-    return adapter.wrapper(dtype)
 
 
 def adapter_for(value: object) -> Adapter | None:

@@ -74,9 +74,6 @@ class Adapter(ABC):
         """
         return None
 
-    def tobytes(self, array: Any) -> bytes:
-        return self.read(array).tobytes()
-
     def unwritable(self, array: Any) -> str | None:
         """None if the array can be filled in place, and otherwise why not."""
         return None

@@ -46,16 +46,15 @@ class _Names(dict[DType, str]):
     """`get` is the quick look-up, and may not know an extended dtype yet."""
 
     def __missing__(self, dtype: DType) -> str:
-        name = getattr(dtype, "name", None)
-        if name not in EXTENDED or BY_NAME[name] != dtype:
+        if dtype not in self:
             raise KeyError(dtype)
-        return str(name)
+        return dtype.name
 
     def __contains__(self, dtype: Any) -> bool:
-        try:
-            return bool(self[dtype])
-        except KeyError:
-            return False
+        if self.get(dtype) is not None:
+            return True
+        name = getattr(dtype, "name", None)
+        return name in EXTENDED and bool(BY_NAME[name] == dtype)
 
 
 BY_NAME = _ByName({name: np.dtype(name) for name in STANDARD})

@@ -6,14 +6,17 @@ has dropped is kept for a moment, in case the next step needs the same again.
 
 from __future__ import annotations
 
-from contextlib import suppress
+import weakref
+from bisect import bisect_right
+from collections.abc import Iterable
+from itertools import accumulate
 from math import prod
-from sys import getrefcount
 from time import monotonic
+from typing import Any
 
 import numpy as np
 
-from commlib.arrays.dtypes import Array, DType
+from commlib.arrays.dtypes import BYTE, Array, DType
 
 _ALIGNMENT = 64  # JAX copies a buffer that is aligned any less
 _SMALLEST = 512 << 10  # malloc recycles smaller blocks by itself
@@ -22,67 +25,85 @@ _MOST_BLOCKS = 4
 _KEEP_SECONDS = 1.0
 
 
-class _Block:
-    """Every array or view on it refers to `owner`, so its count tells when the last has gone."""
+class _Storage(np.ndarray[Any, Any]):
+    """NumPy makes each view refer to the last plain array above this, which is the loan."""
 
-    __slots__ = ("nbytes", "owner", "start", "used")
+
+class _Block:
+    """Memory that is lent to one array at a time. It is free once that array's last view is gone."""
 
     def __init__(self, nbytes: int) -> None:
-        self.owner = np.empty(nbytes + _ALIGNMENT, np.uint8)
-        self.start = -self.owner.ctypes.data % _ALIGNMENT
+        self.storage = _Storage((nbytes + _ALIGNMENT,), BYTE)
+        self.start = -self.storage.ctypes.data % _ALIGNMENT
         self.nbytes = nbytes
         self.used = 0.0
+        self.loan: weakref.ref[Array] | None = None
 
-    def references(self) -> int:
-        return getrefcount(self.owner)
+    def lend(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        array: Array = np.ndarray(shape, dtype, self.storage, self.start)
+        self.loan, self.used = weakref.ref(array), monotonic()
+        return array
+
+    def is_free(self) -> bool:
+        return self.loan is None or self.loan() is None
 
 
-_UNUSED = _Block(0).references()
-
-_recent: list[_Block] = []  # the one lent last comes last
+_recent: dict[_Block, bool] = {}  # the one lent last comes last
 
 
 def _take(smallest: int, largest: int) -> _Block | None:
-    """Removes an unused block of such a size: the latest, as the caches may still hold it."""
-    for block in _recent[::-1]:
-        if smallest <= block.nbytes <= largest and block.references() == _UNUSED:
-            try:
-                _recent.remove(block)
-            except ValueError:  # another thread was first
-                continue
-            if block.references() == _UNUSED:  # or that thread has lent it meanwhile
-                return block
+    """Removes a free block of such a size: the latest, as the caches may still hold it."""
+    for block in list(_recent)[::-1]:
+        # Another thread may take it first, or even lend it and put it back.
+        suits = smallest <= block.nbytes <= largest and block.is_free()
+        if suits and _recent.pop(block, False) and block.is_free():
+            return block
     return None
 
 
 def allocate(shape: tuple[int, ...], dtype: DType, aligned: bool = False) -> Array:
     nbytes = prod(shape) * dtype.itemsize
     if not _SMALLEST <= nbytes <= _LARGEST:
-        if not (aligned and nbytes):
-            return np.empty(shape, dtype)
-        block = _Block(nbytes)
-        return np.ndarray(shape, dtype, block.owner, block.start)
-    spare = _take(nbytes, nbytes + nbytes // 4)
-    if spare is None:
+        return _Block(nbytes).lend(shape, dtype) if aligned and nbytes else np.empty(shape, dtype)
+    block = _take(nbytes, nbytes + nbytes // 4)
+    if block is None:
         trim()
-        spare = _Block(nbytes + nbytes // 16)  # room for a slightly longer batch next time
-    array: Array = np.ndarray(shape, dtype, spare.owner, spare.start)
-    spare.used = monotonic()
-    _recent.append(spare)
-    del _recent[:-_MOST_BLOCKS]
+        block = _Block(nbytes + nbytes // 16)  # room for a slightly longer batch next time
+    array = block.lend(shape, dtype)
+    _recent[block] = True
+    for old in list(_recent)[:-_MOST_BLOCKS]:
+        _recent.pop(old, False)
     return array
 
 
 def trim() -> None:
     """Frees the blocks that have lain unused for long."""
     now = monotonic()
-    for block in _recent[:]:
-        if block.references() != _UNUSED:
+    for block in list(_recent):
+        if not block.is_free():
             block.used = now
         elif now - block.used > _KEEP_SECONDS:
-            with suppress(ValueError):
-                _recent.remove(block)
+            _recent.pop(block, False)
 
 
 def release() -> None:
     _recent.clear()
+
+
+def _bounds(memory: memoryview) -> tuple[int, int]:
+    start = np.asarray(memory).ctypes.data
+    return start, start + len(memory)
+
+
+class AddressRanges:
+    """The addresses of some contiguous buffers, for asking whether another touches any of them."""
+
+    def __init__(self, buffers: Iterable[memoryview]) -> None:
+        bounds = sorted(map(_bounds, buffers))
+        self._starts = [start for start, _ in bounds]
+        self._reach = list(accumulate([end for _, end in bounds], max))
+
+    def overlaps(self, memory: memoryview) -> bool:
+        start, end = _bounds(memory)
+        before = bisect_right(self._starts, end - 1)
+        return before > 0 and self._reach[before - 1] > start

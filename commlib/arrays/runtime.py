@@ -39,6 +39,10 @@ class Runtime(ABC):
     def count(self) -> int:
         """How many GPUs are visible."""
 
+    def may_have_gpu(self) -> bool:
+        """False if this framework will never see a GPU in this process."""
+        return self.count() > 0
+
     def started(self) -> bool:
         """False if the program cannot have touched a GPU through this framework yet."""
         return self.count() > 0

@@ -13,6 +13,7 @@ from commlib.arrays.dtypes import BY_NAME, NAMES, STANDARD, Array
 from commlib.arrays.runtime import Runtime
 from commlib.arrays.torch_runtime import DTYPES, RUNTIME
 from commlib.errors import UnsupportedType
+from commlib.interrupts import reraise_interrupt
 
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 # The process's memory from address 1 on. Slicing it is ten times faster than any call through
@@ -52,7 +53,8 @@ def _refusal(tensor: torch.Tensor) -> str | None:
         return f"a tensor of dtype {tensor.dtype}"
     try:
         freed = tensor.numel() and tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize
-    except RuntimeError:  # as inside torch.func.vmap
+    except RuntimeError as error:  # as inside torch.func.vmap
+        reraise_interrupt(error)
         freed = True
     return "a tensor that has no storage" if freed else None
 
@@ -79,7 +81,8 @@ class TorchAdapter(Adapter):
                 return None
             data = _MEMORY[start : start + array.nbytes]
             return (_NAMES[array.dtype], array.shape, data) if start > 0 else None
-        except (RuntimeError, KeyError):  # sparse, nested, or of an odd dtype
+        except (RuntimeError, KeyError) as error:  # sparse, nested, or of an odd dtype
+            reraise_interrupt(error)
             return None
 
     def identity(self, array: torch.Tensor) -> Hashable:
@@ -95,12 +98,6 @@ class TorchAdapter(Adapter):
         if not array.numel():
             return np.empty(array.shape, dtype)
         return np.asarray(_Memory(array)).view(dtype)
-
-    def tobytes(self, array: torch.Tensor) -> bytes:
-        if array.is_contiguous() and not (array.is_conj() or array.is_neg()):
-            start = array.data_ptr() - 1
-            return _MEMORY[start : start + array.nbytes].tobytes()
-        return self.read(array).tobytes()
 
     def wrap(self, values: Array) -> torch.Tensor:
         if values.dtype.isbuiltin != _USER_DEFINED:

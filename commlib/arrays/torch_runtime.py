@@ -55,6 +55,10 @@ class TorchRuntime(Runtime):
     def count(self) -> int:
         return _count()
 
+    def may_have_gpu(self) -> bool:
+        # Counting would fix the count before the program has set CUDA_VISIBLE_DEVICES.
+        return bool(torch.version.cuda or torch.version.hip)
+
     def started(self) -> bool:
         return bool(_cuda.is_initialized())
 

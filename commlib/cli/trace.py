@@ -14,7 +14,7 @@ from commlib.cli import trace_files
 from commlib.cli.trace_files import Event
 from commlib.config import nearest
 from commlib.errors import UsageError
-from commlib.messaging.trace import CLOSED
+from commlib.runtime.trace import CLOSED
 
 _MOST_LINES = 50
 _MOST_SHAPES = 3

@@ -1,7 +1,8 @@
 """The round that opens every collective: do all ranks mean the same thing?
 
 It is a dissemination barrier, so each rank sends ceil(log2 P) messages whichever collective it is
-in. Ranks can attach notes, which reach everyone; small collectives need nothing more.
+in. Ranks can attach a note, which reaches everyone, and letters, which each reach one rank. Small
+collectives need nothing more.
 """
 
 from __future__ import annotations
@@ -14,13 +15,14 @@ from typing import Any
 import msgspec
 
 from commlib.collectives.task import Refusal, Steps, Task, name_ranks
-from commlib.errors import MismatchError, ProtocolError
-from commlib.messaging.site import Site
-from commlib.wire.scalars import DECODE_ERRORS, encode
+from commlib.errors import MismatchError
+from commlib.wire.scalars import DECODE_ERRORS, encode, unreadable
 
 Notes = dict[int, bytes]  # by rank
 
-_decode_round = msgspec.msgpack.Decoder(tuple[bytes, Notes, int]).decode
+_decode_round = msgspec.msgpack.Decoder(
+    tuple[bytes, Notes, list[tuple[int, int, bytes]], int]
+).decode
 _DISCORD = b""
 
 
@@ -36,40 +38,57 @@ def decoded(decode: Callable[[bytes], Any], data: bytes) -> Any:
     try:
         return decode(data)
     except DECODE_ERRORS as error:
-        raise ProtocolError(f"a collective's message cannot be read: {error}") from None
+        raise unreadable("a collective's message", error) from None
 
 
-def _spread(task: Task, digest: bytes, note: bytes | None) -> Steps[tuple[bytes, Notes]]:
+def _spread(
+    task: Task, digest: bytes, note: bytes | None, letters: Notes
+) -> Steps[tuple[bytes, Notes, Notes]]:
     rank, size = task.rank, task.size
     notes = {} if note is None else {rank: note}
-    horizon, distance = task.endpoint.engine.gpu.order.horizon(), 1
+    mail = [(rank, dst, letter) for dst, letter in letters.items()]
+    horizon, distance = task.view.engine.core.gpu_order.horizon(), 1
     while distance < size:
         # In the last round the peer lacks only some of what this rank has.
         fresh = {r: n for r, n in notes.items() if (rank - r) % size < size - distance}
-        message = encode((digest, fresh, horizon))
+        # A letter moves in the rounds whose distances add up to its way.
+        going = [each for each in mail if (each[1] - rank) % size & distance]
+        mail = [each for each in mail if not (each[1] - rank) % size & distance]
+        message = encode((digest, fresh, going, horizon))
         reply = yield from task.trade(message, rank + distance, rank - distance)
-        theirs, their_notes, their_horizon = decoded(_decode_round, reply)
+        theirs, their_notes, their_mail, their_horizon = decoded(_decode_round, reply)
         horizon = max(horizon, their_horizon)
         notes |= their_notes
+        mail += their_mail
         digest = digest if digest == theirs else _DISCORD
         distance *= 2
     task.horizon = horizon
-    return digest, notes
+    return digest, notes, {src: letter for src, _, letter in mail}
+
+
+def agree_by_letter(
+    task: Task, signature: Signature, note: bytes | None, letters: Notes
+) -> Steps[tuple[Notes, Notes]]:
+    """Gives everyone's notes, and the letters to this rank by their senders.
+
+    If signatures differ, every rank raises and shows who passed what.
+    """
+    digest, notes, received = yield from _spread(task, signature.digest, note, letters)
+    if digest != _DISCORD:
+        return notes, received
+    _, texts, _ = yield from _spread(task, _DISCORD, signature.text, {})
+    raise Refusal(MismatchError(f"{task}: ranks disagree in {task.name}.{_who_passed_what(texts)}"))
 
 
 def agree(task: Task, signature: Signature, note: bytes | None = None) -> Steps[Notes]:
-    """Everyone's notes. If signatures differ, every rank raises and shows who passed what."""
-    digest, notes = yield from _spread(task, signature.digest, note)
-    if digest != _DISCORD:
-        return notes
-    _, texts = yield from _spread(task, _DISCORD, signature.text)
-    raise Refusal(MismatchError(f"{task}: ranks disagree in {task.call}.{_who_passed_what(texts)}"))
+    notes, _ = yield from agree_by_letter(task, signature, note, {})
+    return notes
 
 
 def refuse(task: Task, error: Exception) -> Steps[None]:
     """Takes part in the round, so that nobody waits for this rank, and then raises its error."""
     try:
-        yield from agree(task, Signature(f"refused its argument to {task.call}: {error}"))
+        yield from agree(task, Signature(f"refused its argument to {task.name}: {error}"))
     except Refusal:
         pass
     raise Refusal(error)
@@ -84,7 +103,7 @@ class Refused:
     def exchange(self, task: Task) -> Steps[None]:
         return refuse(task, self._error)
 
-    def finish(self, site: Site | None) -> None:
+    def finish(self, waiter: bool) -> None:
         raise self._error
 
 

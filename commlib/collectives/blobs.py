@@ -13,35 +13,22 @@ import numpy as np
 
 from commlib.arrays.dtypes import Array
 from commlib.errors import ProtocolError
-from commlib.messaging.endpoint import Endpoint
-from commlib.messaging.landing import Landing
-from commlib.messaging.parcel import Parcel
-from commlib.messaging.site import Site
+from commlib.gpu.destination import GpuDestination
 from commlib.protocol import Bytes, Span
-from commlib.wire import frames
-from commlib.wire.frames import Envelope
-from commlib.wire.header import Layout
-from commlib.wire.tree import Flat
+from commlib.wire.frames import Envelope, read_frame
+from commlib.wire.packing import PackedMessage
+from commlib.wire.unpacking import Destination, HostBuffer, read_scalars
 
 
-def parcel(obj: Any, name: str, endpoint: Endpoint, site: Site, call: str) -> Parcel:
-    packed = Parcel(Flat(obj, name), site, endpoint.engine.limit, call)
-    if packed.staging:
-        endpoint.engine.gpu.catch_up(packed.staging)
-    return packed
+def head(packed: PackedMessage) -> bytes:
+    return bytes(packed.frame((0, 0)))
 
 
-def head(packed: Parcel) -> bytes:
-    layout = packed.layout
-    flags = layout.has_payload, bool(layout.gpu_sizes)
-    return bytes(frames.tree_frame((0, 0), layout, packed.scalars, packed.inline(), *flags))
-
-
-def read_head(data: memoryview, limit: int) -> tuple[Envelope, int]:
-    envelope, length = frames.read_frame(data, limit)
+def read_head(data: Bytes, limit: int) -> Envelope:
+    envelope = read_frame(data, limit)
     if not isinstance(envelope, Envelope):
         raise ProtocolError("a collective carried something other than a message")
-    return envelope, length
+    return envelope
 
 
 def _padded(nbytes: int) -> int:
@@ -49,7 +36,7 @@ def _padded(nbytes: int) -> int:
 
 
 class Blob:
-    def __init__(self, packed: Parcel) -> None:
+    def __init__(self, packed: PackedMessage) -> None:
         self.spans = packed.spans
         self._parts: list[Bytes] = [head(packed), *packed.host_payloads()]
         self.nbytes = sum(_padded(len(part)) for part in self._parts)
@@ -67,33 +54,23 @@ class Blob:
 
 
 def read(blob: Array, limit: int) -> tuple[Envelope, list[Array]]:
-    """The message, and its host payloads as views."""
-    envelope, length = read_head(blob.data, limit)
-    start, payloads = _padded(length), []
-    for size in envelope.layout.host_sizes:
+    """Gives the message's frame, and its host payloads as views."""
+    envelope = read_head(blob.data, limit)
+    start, payloads = _padded(envelope.length), []
+    for size in envelope.host_sizes:
         payloads.append(blob[start : start + size])
         start += _padded(size)
     if start != len(blob):
         raise ProtocolError("a collective's message does not match its header")
-    return envelope, typed(envelope.layout, payloads)
-
-
-def typed(layout: Layout, payloads: Sequence[Array]) -> list[Array]:
-    large = zip(layout.large, payloads[layout.bundled :])
-    arrays = [flat.view(layout.dtypes[i]).reshape(layout.specs[i][2]) for i, flat in large]
-    return [*payloads[: layout.bundled], *arrays]
+    return envelope, payloads
 
 
 def deliver(
-    landing: Landing,
-    inline: Bytes,
-    host: Sequence[Array],
-    spans: Sequence[Span],
-    scalars: list[Any],
-    site: Site,
+    destination: Destination, envelope: Envelope, host: Sequence[HostBuffer], spans: Sequence[Span]
 ) -> Any:
-    """Delivers a message whose GPU payloads are ready on only some of the site's streams."""
+    """Delivers a message whose GPU payloads are ready on only some of the caller's streams."""
     if spans:
-        landing.enter_streams(site)
-        site.tie()
-    return landing.deliver(inline, host, spans, scalars, site)
+        assert isinstance(destination, GpuDestination)
+        destination.enter_streams()
+        destination.streams.tie()
+    return destination.deliver(envelope, read_scalars(envelope, destination.layout), host, spans)

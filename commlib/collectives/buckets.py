@@ -15,9 +15,9 @@ from commlib.collectives import algorithms
 from commlib.collectives.arithmetic import UFUNCS, Method, host_work, native_method
 from commlib.collectives.native import host_collectives
 from commlib.collectives.task import Steps, Task
-from commlib.messaging.link import pieces
-from commlib.messaging.operations import Operation
 from commlib.protocol import MAX_TRANSFER, DeviceCollectives, Span
+from commlib.runtime.operation import Operation
+from commlib.runtime.transport import pieces
 
 
 def _converted(values: Array, dtype: str) -> Array:
@@ -57,7 +57,10 @@ class HostBucket:
                 data = into
         self._reduced = into
         flights: list[Operation] = []
-        if (native := task.group.host) and method:
+        if (native := task.shared.host) and method:
+            if data is not into and getattr(native, "in_place", False):
+                into[...] = data
+                data = into
             for source, target in zip(pieces(as_bytes(data).data), pieces(as_bytes(into).data)):
                 source = target if data is into else source
                 start = partial(native.reduce, source, target, method.wire, method.op, root)
@@ -76,7 +79,7 @@ class HostBucket:
     def reduce_scatter(self, task: Task, counts: Sequence[int]) -> Steps[None]:
         data, method = yield from self._widened(task)
         self._reduced = into = allocate((counts[task.rank],), data.dtype)
-        if (native := task.group.host) and method and 0 < data.nbytes <= MAX_TRANSFER:
+        if (native := task.shared.host) and method and 0 < data.nbytes <= MAX_TRANSFER:
             sizes = [count * data.itemsize for count in counts]
             buffers = as_bytes(data).data, as_bytes(into).data
             start = partial(native.reduce_scatter, *buffers, sizes, method.wire, method.op)

@@ -12,8 +12,7 @@ import msgspec
 from commlib.collectives.agreement import Signature, agree, decoded
 from commlib.collectives.task import Steps, Task
 from commlib.errors import UsageError
-from commlib.messaging.endpoint import Endpoint, integer
-from commlib.messaging.site import Site
+from commlib.runtime.view import GroupView, integer
 from commlib.wire.scalars import encode
 
 _decode_choices = msgspec.msgpack.Decoder(list[tuple[int | str, int]]).decode
@@ -24,34 +23,34 @@ Membership = tuple[int, tuple[int, ...]]  # a group's id, and its members
 class Split:
     """Finds this rank's group along each of some axes, from every rank's (color, key) on it."""
 
-    def __init__(self, endpoint: Endpoint, line: str, choices: list[tuple[int | str, int]]) -> None:
-        self._endpoint, self._signature, self._choices = endpoint, Signature(line), choices
+    def __init__(self, view: GroupView, line: str, choices: list[tuple[int | str, int]]) -> None:
+        self._view, self._signature, self._choices = view, Signature(line), choices
         try:
             self._note = encode(choices)
         except (OverflowError, UnicodeError) as error:
             raise UsageError(f"color or key cannot travel: {error}") from None
 
     def exchange(self, task: Task) -> Steps[None]:
-        self._number = self._endpoint.collectives
+        self._number = self._view.group.collectives_finished
         self._notes = yield from agree(task, self._signature, self._note)
 
-    def finish(self, site: Site | None) -> list[Membership]:
-        endpoint, groups = self._endpoint, []
+    def finish(self, waiter: bool) -> list[Membership]:
+        view, groups = self._view, []
         theirs = {rank: decoded(_decode_choices, note) for rank, note in self._notes.items()}
         for axis, (color, _) in enumerate(self._choices):
             order = sorted((c[axis][1], r) for r, c in theirs.items() if c and c[axis][0] == color)
-            members = tuple(endpoint.members[rank] for _, rank in order)
+            members = tuple(view.members[rank] for _, rank in order)
             # A hash needs no counter that threads splitting other groups would race for.
-            name = encode((endpoint.group, self._number, axis, members))
+            name = encode((view.group.id, self._number, axis, members))
             groups.append((int.from_bytes(blake2b(name, digest_size=8).digest()) | 1, members))
         return groups
 
 
-def by_color(endpoint: Endpoint, color: Any, key: Any) -> Split:
-    key = endpoint.rank if key is None else integer(key, "key")
+def by_color(view: GroupView, color: Any, key: Any) -> Split:
+    key = view.rank if key is None else integer(key, "key")
     if color is not None and type(color) is not str:
         color = integer(int(color) if isinstance(color, bool) else color, "color")
-    return Split(endpoint, "split()", [] if color is None else [(color, key)])
+    return Split(view, "split()", [] if color is None else [(color, key)])
 
 
 def mesh_shape(axes: Mapping[str, Any], size: int) -> dict[str, int]:
@@ -65,12 +64,12 @@ def mesh_shape(axes: Mapping[str, Any], size: int) -> dict[str, int]:
     return shape | dict.fromkeys(free, size // fixed)
 
 
-def by_axes(endpoint: Endpoint, axes: Mapping[str, Any]) -> Split:
-    shape = mesh_shape(axes, len(endpoint.members))
-    stride = len(endpoint.members)
+def by_axes(view: GroupView, axes: Mapping[str, Any]) -> Split:
+    shape = mesh_shape(axes, view.size)
+    stride = view.size
     choices: list[tuple[int | str, int]] = []
     for length in shape.values():
         stride //= length
-        position = endpoint.rank // stride % length
-        choices.append((endpoint.rank - position * stride, position))
-    return Split(endpoint, f"mesh({shape})", choices)
+        position = view.rank // stride % length
+        choices.append((view.rank - position * stride, position))
+    return Split(view, f"mesh({shape})", choices)

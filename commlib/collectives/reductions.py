@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -23,18 +22,20 @@ from commlib.collectives.arithmetic import (
 )
 from commlib.collectives.buckets import GpuBucket, HostBucket
 from commlib.collectives.native import device_collectives
-from commlib.collectives.task import Steps, Task
+from commlib.collectives.task import Shared, Steps, Task
 from commlib.errors import UsageError
-from commlib.messaging.endpoint import Endpoint, integer
-from commlib.messaging.landing import Landing, Wanted
-from commlib.messaging.parcel import download, enter_streams, gpu_runtime
-from commlib.messaging.site import Site
-from commlib.wire.header import Layout, layout_of, leaves
+from commlib.gpu.destination import GpuDestination, destination_for
+from commlib.gpu.hooks import gpu_of, ordered_streams
+from commlib.gpu.packing import adapter_of, download, enter_streams
+from commlib.runtime.view import integer
+from commlib.wire.layout import Layout, Leaf
+from commlib.wire.outline import paths
 from commlib.wire.scalars import decode_scalars, encode
 from commlib.wire.tree import Flat
 
 _ALONE_FROM = 1 << 20  # copying an array this large costs more than a call of its own
 _BUCKET_BYTES = 16 << 20
+_CACHED_PLANS, _CACHED_HEADER_BYTES = 32, 1 << 20
 
 
 class _Plan:
@@ -48,21 +49,21 @@ class _Plan:
         first_paths: dict[int, str] = {}
         frameworks: dict[str, int] = {}
         filling: dict[tuple[str, int | None], tuple[list[int], int]] = {}
-        for path, leaf in sorted(leaves(layout.tree, "obj")):
+        for path, leaf in sorted(paths(layout.outline().tree, "obj")):
             if leaf < 0:
                 self.scalars.append((path, ~leaf))
                 continue
             if first_paths.setdefault(leaf, path) != path:
                 self.lines.append(f"{path} tied to {first_paths[leaf]}")
                 continue
-            framework, dtype, _, on_gpu = spec = layout.specs[leaf]
+            framework, dtype, _, on_gpu = spec = layout.leaves[leaf].spec
             check_meaning(dtype, op, path)
             method = native_method(dtype, op, on_link, True) if on_gpu and on_link else None
             # One framework fuses a GPU bucket, but ranks need not all use the same one.
             side = frameworks.setdefault(framework, len(frameworks)) if method else None
             where = " on a GPU" + (f" (framework {side})" if side else "" if method else ", staged")
             self.lines.append(f"{path} {show(spec)}{where * on_gpu}")
-            size = layout.sizes[leaf]
+            size = layout.leaves[leaf].nbytes
             members, total = filling.get((dtype, side), ([], _BUCKET_BYTES))
             if not size:
                 self.empty.append(leaf)
@@ -76,35 +77,48 @@ class _Plan:
         self.signature = Signature(*self.lines)
 
 
-_plan = lru_cache(32)(_Plan)
+def _plan(
+    shared: Shared, layout: Layout, call: str, op: str, on_link: frozenset[str] | None
+) -> _Plan:
+    """Keeps a group's latest plans, and always the very latest, however large its tree."""
+    plans, key = shared.plans, (bytes(layout.header()), call, op, on_link)
+    plan: _Plan | None = plans.pop(key, None)
+    if plan is None:
+        plan = _Plan(layout, call, op, on_link)
+        held = len(key[0]) + sum(len(other[0]) for other in plans)
+        while plans and (len(plans) >= _CACHED_PLANS or held > _CACHED_HEADER_BYTES):
+            oldest = next(iter(plans))
+            held -= len(oldest[0])
+            del plans[oldest]
+    plans[key] = plan
+    return plan
 
 
 class _Reduction:
-    def __init__(self, endpoint: Endpoint, obj: Any, call: str, op: str) -> None:
-        self._endpoint, self._op = endpoint, op
-        self._size = len(endpoint.members)
-        self._site = site = endpoint.ordered_site()
+    def __init__(self, shared: Shared, obj: Any, call: str, op: str) -> None:
+        view = shared.view
+        self._view, self._op = view, op
+        self._size = view.size
+        self._streams = streams = ordered_streams(view)
         self._flat = flat = Flat(obj)
-        direct = any([spec[3] for spec in flat.specs]) and enter_streams(flat, site)  # noqa: C419
+        direct = enter_streams(flat, streams)
         self._layout = flat.layout(direct)
-        if self._layout.nbytes > endpoint.engine.limit:
+        if self._layout.nbytes > view.engine.limit:
             raise UsageError(f"obj holds {self._layout.nbytes:,} bytes, past max_message_bytes")
-        link = endpoint.whole.gpu_link
-        self._plan = _plan(self._layout, call, op, link.dtypes if direct and link else None)
+        link = view.whole.gpu_link
+        self._plan = _plan(shared, self._layout, call, op, link.dtypes if direct and link else None)
 
     def _on_host(self, indices: list[int]) -> list[Array]:
-        adapters, arrays, layout = self._flat.adapters, self._flat.arrays, self._layout
-        if not any(on_gpu for _, _, on_gpu in layout.kinds):
-            return [adapters[i].read(arrays[i]) for i in indices]
+        leaves, arrays, streams = self._flat.leaves, self._flat.arrays, self._streams
         values = [
-            download(adapters[i], arrays[i], self._site).view(layout.dtypes[i])
-            if layout.specs[i][3]
-            else adapters[i].read(arrays[i])
+            download(adapter_of(leaves[i]), arrays[i], streams).view(leaves[i].format.dtype)
+            if leaves[i].format.on_gpu
+            else adapter_of(leaves[i]).read(arrays[i])
             for i in indices
         ]
-        if any(layout.specs[i][3] for i in indices):
-            self._site.keep(arrays, values)
-            self._site.gpu.catch_up(self._site.record())
+        if self._flat.on_gpu and any(leaves[i].format.on_gpu for i in indices):
+            streams.keep(arrays, values)
+            streams.card.catch_up(streams.record())
         return values
 
 
@@ -113,7 +127,7 @@ class Reduce(_Reduction):
 
     def __init__(
         self,
-        endpoint: Endpoint,
+        shared: Shared,
         call: str,
         obj: Any,
         op: str,
@@ -122,10 +136,10 @@ class Reduce(_Reduction):
         check: bool = True,
     ) -> None:
         op = checked_op(op)
-        self._root = endpoint.checked_rank(root, "root") if call == "reduce" else None
+        self._root = shared.view.checked_rank(root, "root") if call == "reduce" else None
         line = f"all_reduce(op={op})" if self._root is None else f"reduce(op={op}, root={root})"
-        super().__init__(endpoint, obj, line, op)
-        plan, flat, site = self._plan, self._flat, self._site
+        super().__init__(shared, obj, line, op)
+        plan, flat, streams = self._plan, self._flat, self._streams
         self._call, self._check = call, check
         self._signature, self._note = plan.signature, None
         if plan.scalars:
@@ -134,28 +148,33 @@ class Reduce(_Reduction):
             kinds = [f"{path} {number_kind(value, op, path)}" for (path, _), value in values]
             self._signature = Signature(*plan.lines, *kinds)
         if check or plan.scalars or not all(method for _, method in plan.buckets):
-            site.refuse_capture(f"{call}, unless it has check=False and GPU arrays only,")
-        elif endpoint.gpu_link is None and site.capturing():
+            streams.refuse_capture(f"{call}, unless it has check=False and GPU arrays only,")
+        elif shared.view.gpu_link is None and streams.capturing():
             raise UsageError("call all_reduce once on this sub-group before capturing it")
-        self._landing = Landing(self._layout, Wanted(out), site)
+        self._destination = destination_for(self._layout, out, streams)
+        self.on_gpu = isinstance(self._destination, GpuDestination)
+        self._in_place: dict[int, bool] = {}  # for each array that is a bucket of its own
         self._buckets = [self._bucket(members, method) for members, method in plan.buckets]
         self._detached = call == "iall_reduce"
-        self._events: list[Event] = site.record() if self._detached else []
+        self._events: list[Event] = streams.record() if self._detached else []
 
     def _bucket(self, members: list[int], method: Method | None) -> HostBucket | GpuBucket:
-        flat, site, first, alone = self._flat, self._site, members[0], len(members) == 1
-        dtype = flat.specs[first][1]
+        flat, streams, first, alone = self._flat, self._streams, members[0], len(members) == 1
+        dtype = flat.leaves[first].format.name
         if method is None:
             values = self._on_host(members)
             if not alone:
                 return HostBucket(np.concatenate(values, axis=None), dtype, self._op, True)
-            target = self._landing.host_target(first).reshape(-1)
+            buffer = self._destination.host_buffer(first)
+            self._in_place[first] = type(buffer) is memoryview
+            target: Array = np.ndarray(values[0].size, BY_NAME[dtype], buffer)
             data = np.ascontiguousarray(values[0]).reshape(-1)
             return HostBucket(data, dtype, self._op, False, target)
-        adapter = flat.adapters[first]
-        runtime = gpu_runtime(adapter, site)
-        span = self._landing.gpu_target(first, site, may_allocate=True) if alone else None
-        with site.on(runtime, site.gpu.own_device()):
+        assert isinstance(self._destination, GpuDestination)
+        adapter = adapter_of(flat.leaves[first])
+        runtime = streams.runtime_for(adapter)
+        span = self._destination.gpu_buffer(first, may_allocate=True) if alone else None
+        with streams.on(runtime, streams.card.own_device()):
             flats = [runtime.flat(adapter.lower(flat.arrays[i], runtime)) for i in members]
             return GpuBucket(runtime, flats, dtype, self._op, method, span)
 
@@ -165,29 +184,28 @@ class Reduce(_Reduction):
         on_gpu = [bucket for bucket in self._buckets if isinstance(bucket, GpuBucket)]
         if on_gpu:
             link = yield from device_collectives(task)
-            site, gpu = self._site, self._site.gpu
-            if self._detached and not site.capturing():
-                site = site.beside(gpu.stream_beside(link), self._events)
-            members, memory = self._endpoint.members, (on_gpu, self._flat)
-            with gpu.calling(link, self._call, members, site, memory, task.horizon) as stream:
+            streams = self._streams
+            if self._detached and not streams.capturing():
+                streams = streams.beside(gpu_of(self._view).links.stream_beside(link), self._events)
+            with task.calling(link, streams, (on_gpu, self._flat)) as stream:
                 for bucket in on_gpu:
                     bucket.reduce(link, self._root, stream)
-            self._events = site.record() if site is not self._site else []
+            self._events = streams.record() if streams is not self._streams else []
         flights = []
         for each in self._buckets:
             if isinstance(each, HostBucket):
                 flights += yield from each.reduce(task, self._root)
         yield flights
 
-    def finish(self, site: Site | None) -> Any:
-        if self._root not in (None, self._endpoint.rank):
+    def finish(self, waiter: bool) -> Any:
+        if self._root not in (None, self._view.rank):
             return None
-        layout, landing, plan = self._layout, self._landing, self._plan
-        specs, sizes, own = layout.specs, layout.sizes, self._site
-        arrays: list[Any] = [None] * len(specs)
+        layout, destination, plan, own = self._layout, self._destination, self._plan, self._streams
+        arrays: list[Any] = [None] * len(layout.leaves)
         if layout.gpu_sizes:
-            self._endpoint.engine.check()
-            landing.enter_streams(own)
+            assert isinstance(destination, GpuDestination)
+            self._view.engine.check()
+            destination.enter_streams()
             for event in self._events:
                 own.hold(event)
         reduced: list[Any] = []
@@ -195,28 +213,34 @@ class Reduce(_Reduction):
             if isinstance(bucket, HostBucket):
                 reduced.append(bucket.result(self._size))
             else:
-                with own.on(bucket.runtime, own.gpu.own_device()):
+                with own.on(bucket.runtime, own.card.own_device()):
                     runtime = bucket.runtime
                     reduced.append(runtime.span(runtime.flat(bucket.result(self._size))))
         if layout.gpu_sizes:
             own.tie()
         for (members, method), values in zip(plan.buckets, reduced):
-            if method is None:
-                landing.from_packed(members, values, len(members) == 1, arrays, own)
-                continue
-            offset = 0
-            for i in members:
-                arrays[i] = landing.from_gpu(i, values.part(offset, sizes[i]), own)
-                offset += sizes[i]
-        for i in plan.empty:
-            arrays[i] = landing.from_host(i, np.empty(specs[i][2], layout.dtypes[i]), True, own)
+            if method is not None:
+                assert isinstance(destination, GpuDestination)
+                destination.from_bundle(arrays, members, values)
+            elif len(members) > 1:
+                destination.from_packed(arrays, members, values)
+            else:
+                index = members[0]
+                shaped = values.reshape(layout.leaves[index].shape)
+                arrays[index] = destination.from_host(index, shaped, True, self._in_place[index])
+        for index in plan.empty:
+            leaf = layout.leaves[index]
+            arrays[index] = destination.from_host(
+                index, np.empty(leaf.shape, leaf.format.dtype), True
+            )
         own.keep(self._buckets, reduced)
-        if site is not None:  # the waiter's streams may not be the caller's
-            site.follow(own)
+        if waiter and self.on_gpu:  # the waiter's streams may not be the caller's
+            streams = ordered_streams(self._view)
+            streams.follow(own)
             for event in own.record():
-                site.hold(event)
+                streams.hold(event)
         self._buckets = []
-        return landing.assemble(arrays, self._numbers())
+        return destination.assemble(arrays, self._numbers())
 
     def _numbers(self) -> list[Any]:
         places = self._plan.scalars
@@ -229,59 +253,61 @@ class Reduce(_Reduction):
 
 
 class ReduceScatter(_Reduction):
-    def __init__(self, endpoint: Endpoint, x: Any, op: str, dim: int) -> None:
+    def __init__(self, shared: Shared, x: Any, op: str, dim: int) -> None:
         op, dim = checked_op(op), integer(dim, "dim")
-        super().__init__(endpoint, x, f"reduce_scatter(op={op})", op)
-        flat, site = self._flat, self._site
+        super().__init__(shared, x, f"reduce_scatter(op={op})", op)
+        flat, streams = self._flat, self._streams
         if flat.tree != 0:
             raise UsageError(f"reduce_scatter takes one array, not a {type(x).__name__}")
-        framework, dtype, shape, on_gpu = flat.specs[0]
+        _, dtype, shape, _ = flat.leaves[0].spec
         if not -len(shape) <= dim < len(shape):
-            raise UsageError(f"x is {show(flat.specs[0])}, which has no dim={dim}")
-        site.refuse_capture("reduce_scatter")
+            raise UsageError(f"x is {show(flat.leaves[0].spec)}, which has no dim={dim}")
+        streams.refuse_capture("reduce_scatter")
         self._dim = dim = dim % len(shape)
         self._signature = Signature(*self._plan.lines, f"dim={dim}")
         lengths, rest = split_counts(shape[dim], self._size), shape[:dim] + shape[dim + 1 :]
         self._counts = [length * prod(rest) for length in lengths]
-        self._moved = (lengths[endpoint.rank], *rest)
+        self._moved = (lengths[shared.view.rank], *rest)
         method = self._plan.buckets[0][1] if self._plan.buckets else None
-        spec = (framework, dtype, (*rest[:dim], self._moved[0], *rest[dim:]), on_gpu)
-        self._result = layout_of(encode((0, [spec], method is not None)))
-        self._landing = Landing(self._result, Wanted(), site)
+        format, part = flat.leaves[0].format, (*rest[:dim], self._moved[0], *rest[dim:])
+        self._result = Leaf(format, part, prod(part) * format.itemsize)
+        layout = Layout([self._result], self._layout.encoded_tree, method is not None)
+        self._destination = destination_for(layout, None, streams)
         self._bucket: HostBucket | GpuBucket
         if method is None:
             values = np.moveaxis(self._on_host([0])[0].reshape(shape), dim, 0)
             self._bucket = HostBucket(np.ascontiguousarray(values).reshape(-1), dtype, op, False)
         else:
-            runtime = gpu_runtime(flat.adapters[0], site)
-            with site.on(runtime, site.gpu.own_device()):
-                moved = runtime.xp.moveaxis(flat.adapters[0].lower(x, runtime), dim, 0)
+            adapter = adapter_of(flat.leaves[0])
+            runtime = streams.runtime_for(adapter)
+            with streams.on(runtime, streams.card.own_device()):
+                moved = runtime.xp.moveaxis(adapter.lower(x, runtime), dim, 0)
                 self._bucket = GpuBucket(runtime, [runtime.flat(moved)], dtype, op, method)
 
     def exchange(self, task: Task) -> Steps[None]:
         yield from agree(task, self._signature)
-        bucket, site = self._bucket, self._site
+        bucket, streams = self._bucket, self._streams
         if isinstance(bucket, HostBucket):
             yield from bucket.reduce_scatter(task, self._counts)
             return
         link = yield from device_collectives(task)
-        gpu, members, memory = site.gpu, self._endpoint.members, (bucket, self._flat)
-        with gpu.calling(link, "reduce_scatter", members, site, memory, task.horizon) as stream:
+        with task.calling(link, streams, (bucket, self._flat)) as stream:
             bucket.reduce_scatter(link, self._counts, task.rank, stream)
 
-    def finish(self, site: Site | None) -> Any:
-        bucket, own, (_, dtype, shape, _) = self._bucket, self._site, self._result.specs[0]
+    def finish(self, waiter: bool) -> Any:
+        bucket, own, (_, dtype, shape, _) = self._bucket, self._streams, self._result.spec
         if not self._result.nbytes:
-            return self._landing.from_host(0, np.empty(shape, BY_NAME[dtype]), True, own)
+            return self._destination.from_host(0, np.empty(shape, BY_NAME[dtype]), True)
         if isinstance(bucket, HostBucket):
             values = np.moveaxis(bucket.result(self._size).reshape(self._moved), 0, self._dim)
-            return self._landing.from_host(0, np.ascontiguousarray(values), True, own)
+            return self._destination.from_host(0, np.ascontiguousarray(values), True)
         runtime = bucket.runtime
-        with own.on(runtime, own.gpu.own_device()):
+        with own.on(runtime, own.card.own_device()):
             block = runtime.xp.moveaxis(
                 bucket.result(self._size).reshape(self._moved), 0, self._dim
             )
             span = runtime.span(runtime.flat(block))
-        result = self._landing.from_gpu(0, span, own)
+        assert isinstance(self._destination, GpuDestination)
+        result = self._destination.from_gpu(0, span)
         own.keep(bucket, span)
         return result

@@ -1,4 +1,4 @@
-"""Running a collective, blocking or not.
+"""Runs a collective, blocking or not.
 
 A collective has three phases. *Preparing* runs in the caller and may refuse an argument. The
 *exchange* is a generator that yields the operations it waits for, so any thread can advance it.
@@ -9,22 +9,26 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Generator, Sequence
-from time import monotonic
+from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from commlib.errors import CommError, MismatchError, PeerError, UsageError
-from commlib.messaging import quick
-from commlib.messaging.endpoint import Endpoint
-from commlib.messaging.gpu_order import OPEN_ENDED
-from commlib.messaging.landing import Wanted
-from commlib.messaging.operations import Flight, Operation, Receive, Send
-from commlib.messaging.parcel import Parcel
-from commlib.messaging.site import Site
-from commlib.protocol import DeviceCollectives, HostCollectives, Transfer
-from commlib.wire.frames import MAX_TAG, RollCall
-from commlib.wire.header import SMALL
+from commlib.core.gpu_order import OPEN_ENDED
+from commlib.core.state import DONE, FAILED, TRANSFERRING
+from commlib.errors import CommError, PeerError
+from commlib.gpu.hooks import gpu_of
+from commlib.gpu.streams import CallStreams
+from commlib.interrupts import is_interrupt, reraise_interrupt
+from commlib.protocol import DeviceLink, HostCollectives, Transfer
+from commlib.runtime.operation import Call, Operation
+from commlib.runtime.receive import Receive
+from commlib.runtime.send import Send
+from commlib.runtime.transport import TransportError
+from commlib.runtime.view import HAS_FAILED, GroupView
+from commlib.wire.frames import MAX_TAG
+from commlib.wire.layout import VAST
+from commlib.wire.packing import PackedMessage
 from commlib.wire.tree import Flat
 
 T = TypeVar("T")
@@ -43,7 +47,8 @@ class Collective(Protocol):
 
     def exchange(self, task: Task) -> Steps[None]: ...
 
-    def finish(self, site: Site | None) -> Any: ...
+    def finish(self, waiter: bool) -> Any:
+        """Gives the result. A `waiter` is in `Request.wait`, perhaps on other GPU streams."""
 
 
 class Refusal(Exception):
@@ -53,236 +58,215 @@ class Refusal(Exception):
         self.error = error
 
 
-class Group:
-    """What an endpoint's collectives share."""
+class Shared:
+    """What a group's collectives share."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
-        self.endpoint = endpoint
-        self.started = 0
+    def __init__(self, view: GroupView) -> None:
+        self.view = view
+        self.plans: dict[Any, Any] = {}
         self.host: HostCollectives | None = None
-        self.host_opened = len(endpoint.members) == 1 or not hasattr(
-            endpoint.engine.backend, "open_collectives"
-        )
+        self.host_opened = view.size == 1 or not hasattr(view.engine.backend, "open_collectives")
 
     def close(self) -> None:
-        engine = self.endpoint.engine
+        engine = self.view.engine
         host, self.host = self.host, None
+        self.plans.clear()
         if host is not None:
-            with engine.lock:
-                if engine.failure is None:
-                    host.close()
+            engine.inspect(lambda: host.close() if engine.core.failure is None else None)
 
 
-class _Elsewhere(Operation):
+class _ThreadCall(Operation):
     """A blocking call, made on a thread of its own so that the engine and the deadline go on."""
 
-    def __init__(self, endpoint: Endpoint, call: Callable[[], Any]) -> None:
-        self.endpoint, self.call = endpoint, "opening the group"
+    def __init__(self, view: GroupView, function: Callable[[], Any]) -> None:
+        super().__init__(view.group, view.counts, "opening the group")
+        self._engine, self._function = view.engine, function
+        self.move(TRANSFERRING)
+        if not view.engine.threaded:
+            self._run()
+            return
+        try:
+            threading.Thread(target=self._run, name="commlib-open", daemon=True).start()
+        except RuntimeError as error:
+            self._end(TransportError(error))
 
-        def run() -> None:
-            try:
-                self._value = call()
-            except Exception as error:
-                self.error = PeerError(f"{self}: the group's transport did not start: {error}")
-            self.finished = True
-
-        if endpoint.engine.threaded:
-            threading.Thread(target=run, name="commlib-open", daemon=True).start()
+    def _run(self) -> None:
+        try:
+            self.result = self._function()
+        except Exception as error:
+            self._end(TransportError(error))
         else:
-            run()
+            self._end(None)
 
-    def result(self, site: Site | None) -> Any:
-        return self._value
+    def _end(self, fault: TransportError | None) -> None:
+        state, error = DONE, None
+        if fault is not None:
+            kind = CommError if fault.local else PeerError
+            state, error = (
+                FAILED,
+                kind(f"{self}: the group's transport did not start: {fault.detail}"),
+            )
+        self._engine.change(self._engine.core.actions.finish, self, state, error)
+
+    def deliver(self, waiter: bool) -> Any:
+        return self.result
 
 
 class Task(Operation):
-    def __init__(self, group: Group, call: str, collective: Collective) -> None:
-        super().__init__(group.endpoint, call)
-        self.group = group
-        self.rank, self.size = self.endpoint.rank, len(self.endpoint.members)
-        self.refusal: Exception | None = None
+    def __init__(self, shared: Shared, name: str, collective: Collective, blocking: bool) -> None:
+        view, group = shared.view, shared.view.group
+        self._number = group.collectives_started
+        super().__init__(group, view.counts, name, MAX_TAG + 1 + self._number % MAX_TAG)
+        self.shared, self.view = shared, view
+        self.rank, self.size = view.rank, view.size
+        self.blocking, self.repeatable = blocking, False
         self.horizon = OPEN_ENDED  # until the ranks have agreed; see gpu_order
         self._collective = collective
-        self._attended = False
-        self._number = group.started
-        self._key = (self.endpoint.group, MAX_TAG + 1 + self._number % MAX_TAG)
         self._steps = collective.exchange(self)
         self._waiting: list[Operation] | None = None
-        self._site = Site(self.endpoint.engine.gpu, None, False)
-        group.started += 1
-        self.endpoint.tasks.append(self)
+        self._unfinished = 0  # the first of those that may still be
+        self.move(TRANSFERRING)
+        view.begin_trace(self)
+        group.collectives_started += 1
+        view.tasks.append(self)
 
     def send(self, obj: Any, dst: int) -> Operation:
-        endpoint = self.endpoint
-        parcel = Parcel(Flat(obj), self._site, 1 << 62, None)
-        link = endpoint.link(dst % self.size, "dst")
-        return endpoint.submit(Send(endpoint, self.call, link, self._key, parcel, self._site))
+        view, flat = self.view, Flat(obj)
+        send = Send(view, self.name, view.peer(dst % self.size, "dst"), self.key[1], False)
+        send.load(PackedMessage(flat, flat.layout(False), VAST))
+        view.engine.submit(send)
+        return send
 
     def receive(self, src: int, out: Any = None) -> Operation:
-        endpoint = self.endpoint
-        link = endpoint.link(src % self.size, "src")
-        return endpoint.post(Receive(endpoint, self.call, link, self._key, Wanted(out), self._site))
+        view = self.view
+        receive = Receive(view, self.name, view.peer(src % self.size, "src"), self.key[1], False)
+        receive.out = out
+        view.engine.post(receive)
+        return receive
 
     def trade(self, data: bytes, dst: int, src: int) -> Steps[bytes]:
-        """One small exchange, on the short path if the caller is here to wait for it."""
-        endpoint, (_, tag), array = self.endpoint, self._key, np.frombuffer(data, np.uint8)
-        dst, src, short = dst % self.size, src % self.size, len(data) <= SMALL
-        sent = short and quick.send(endpoint, array, dst, tag, tag)
-        sends = [] if sent else [self.send(array, dst)]
-        reply = None
-        if sent and self._attended:
-            reply = quick.receive(endpoint, src, tag, None, tag, largest=SMALL)
-        if reply is None:
-            *_, reply = yield [*sends, self.receive(src)]
+        _, reply = yield [self.send(np.frombuffer(data, np.uint8), dst), self.receive(src)]
         return bytes(reply)
 
-    def elsewhere(self, call: Callable[[], T]) -> Steps[T]:
+    def in_thread(self, function: Callable[[], T]) -> Steps[T]:
         value: T
-        (value,) = yield [_Elsewhere(self.endpoint, call)]
+        (value,) = yield [_ThreadCall(self.view, function)]
         return value
 
     def native(self, start: Callable[[], Transfer | None], nbytes: int) -> Operation | None:
         """Starts one of the backend's own collectives, unless it declines."""
-        engine = self.endpoint.engine
-        with engine.lock:
-            engine.check()
-            transfer = start()
-            if transfer is None:
-                return None
-            flight = Flight(self.endpoint, None, [transfer])
-            engine.start(flight, 2 * nbytes)
-        return flight
+        operation = Operation(self.group, self.counts, self.name)
+        return operation if self.view.engine.start_native(operation, start, 2 * nbytes) else None
 
-    @property
-    def gpu_link(self) -> DeviceCollectives:
-        assert self.endpoint.gpu_link is not None
-        return self.endpoint.gpu_link
+    def calling(
+        self, link: DeviceLink, streams: CallStreams, memory: object
+    ) -> AbstractContextManager[int]:
+        """Gives the stream for this collective's call on a GPU link."""
+        links, members = gpu_of(self.view).links, self.view.members
+        return links.calling(link, self.name, members, streams, memory, self.horizon)
 
-    def advance(self) -> bool:
-        """True once the exchange is over."""
-        endpoint = self.endpoint
-        if self.finished or endpoint.engine.failure is not None:
+    def advance(self, call: Call, may_block: bool) -> bool:
+        """Resumes the exchange as far as it can go. True once it is over."""
+        engine, tasks = self.view.engine, self.view.tasks
+        if self.finished or engine.core.failure is not None:
             return self.finished
-        if endpoint.tasks[0] is not self:
-            return False
-        try:
-            if self._waiting is None:
-                self._waiting = next(self._steps)
-            while all(op.finished for op in self._waiting):
-                results = [endpoint.outcome(op, None) for op in self._waiting]
-                self._waiting = self._steps.send(results)
-            self._check_members()
-            return False
-        except StopIteration:
-            self._end(None)
-        except Refusal as refusal:
-            self.refusal = refusal.error
-            self._end(MismatchError(str(refusal.error)))
-        except PeerError as error:
-            self._abandon(error)
-        except BaseException as error:
-            text = f"{self}: {self.call} broke off in mid-transfer: {error!r}"
-            endpoint.engine.fail_now(error if isinstance(error, CommError) else CommError(text))
-            if not isinstance(error, Exception):
-                raise
+        if next(iter(tasks), None) is not self or not engine.try_claim(call, self):
+            return self.finished
+        while not self.finished and engine.core.failure is None and self._can_resume(call):
+            critical, call.critical, call.what = call.critical, engine, self.name
+            self._resume()
+            call.critical = critical
+        del engine.claims[self]
         return self.finished
 
-    def _end(self, error: CommError | None) -> None:
-        self.endpoint.tasks.popleft()
-        self.endpoint.collectives += 1
-        self._waiting = []
-        self.end(error)
+    def _can_resume(self, call: Call) -> bool:
+        waiting = self._waiting or ()
+        while self._unfinished < len(waiting) and waiting[self._unfinished].advance(call, True):
+            if waiting[self._unfinished].error is not None:
+                return True
+            self._unfinished += 1
+        return self._unfinished == len(waiting) or self._quitter() is not None
 
-    def _check_members(self) -> None:
-        """Raises if a member has left without doing its part, even one not awaited directly."""
-        endpoint, engine = self.endpoint, self.endpoint.engine
-        for op in self._waiting or ():
-            if op.error is not None:
-                raise op.error
-        if endpoint.group == 0:
-            counts = {
-                link.rank: link.goodbye.collectives
-                for link in engine.partings.departed
-                if link.goodbye
-            }
-        else:
-            departures = engine.partings.groups.get(endpoint.group)
-            notices = {} if departures is None else departures.notices.copy()
-            counts = {rank: notice.collectives for rank, notice in notices.items()}
-        for rank, count in counts.items():
-            if count <= self._number:
-                reason = endpoint.departure(engine.links[rank])
-                raise PeerError(f"{self}: {self.call} cannot finish, as {reason}")
+    def _quitter(self) -> int | None:
+        """Gives a member that has left without doing its part, even one not awaited directly."""
+        departures = self.view.engine.core.departures
+        if not (departures.gone or departures.notices):
+            return None
+        return departures.left_before(self.group, self._number)
 
-    def _abandon(self, error: PeerError) -> None:
-        engine = self.endpoint.engine
-        with engine.lock:
-            if engine.failure is None and not all(
-                op.finished or op.withdraw() for op in self._waiting or ()
+    def _resume(self) -> None:
+        view, engine = self.view, self.view.engine
+        try:
+            results = None if self._waiting is None else list(map(self._result_of, self._waiting))
+            self._unfinished = 0
+            self._waiting = next(self._steps) if results is None else self._steps.send(results)
+        except StopIteration:
+            engine.change(self._end, None, True)
+        except Refusal as refusal:
+            engine.change(self._end, refusal.error, True)
+        except Exception as error:
+            reraise_interrupt(error)
+            if not isinstance(error, CommError) or engine.is_changing():
+                raise
+            pending = [op for op in self._waiting or () if not op.finished]
+            if not (
+                isinstance(error, PeerError) and all(engine.withdraw(o, error) for o in pending)
             ):
                 engine.fail(error)
-        self.endpoint.tasks.popleft()  # but not counted, so that the others do not wait for it
-        self.end(error)
+            if view.engine.core.failure is None or engine.core.failure is error:
+                # It is not counted, so that the others do not wait for it.
+                engine.change(self._end, error, False)
+
+    def _result_of(self, operation: Operation) -> Any:
+        if not operation.finished and (rank := self._quitter()) is not None:
+            reason = self.view.departure(self.view.engine.core.peers[rank])
+            raise PeerError(f"{self}: {self.name} cannot finish, as {reason}")
+        self.view.check_outcome(operation)
+        return operation.deliver(False)
+
+    def _end(self, error: Exception | None, in_step: bool) -> None:
+        self.view.tasks.popleft()
+        self.group.collectives_finished += in_step
+        self._waiting = []
+        self.view.engine.core.actions.finish(self, DONE if error is None else FAILED, error)
 
     def awaited(self) -> str:
-        links = {op.link for op in self._waiting or () if not op.finished and op.link is not None}
-        ranks = sorted(map(self.endpoint.rank_of, links))
+        peers = {op.peer for op in self._waiting or () if not op.finished and op.peer is not None}
+        ranks = sorted(self.group.rank_of(peer.rank) for peer in peers)
         return f"It is waiting for {name_ranks(ranks)}. " if ranks else ""
 
-    def result(self, site: Site | None) -> Any:
-        return self._collective.finish(site)
+    def deliver(self, waiter: bool) -> Any:
+        return self._collective.finish(waiter)
 
-    def raise_error(self) -> None:
-        if self.refusal is not None:
-            raise self.refusal
-        super().raise_error()
-
-    def run(self, seconds: float) -> Any:
+    def run(self, call: Call, seconds: float) -> Any:
         """Blocks until the collective is over. A timeout leaves the ranks out of step for good."""
-        endpoint, engine = self.endpoint, self.endpoint.engine
-        start, self._attended = monotonic(), True
-        try:
-            in_time = self.advance() or engine.wait(self.advance, start + seconds)
-        except CommError:
-            raise
-        except BaseException:
-            engine.fail_now(UsageError(f"{self}: {self.call} was interrupted"))
-            raise
-        finally:
-            endpoint.wait_seconds += monotonic() - start
-        if not in_time:
-            error = endpoint.timeout_error(
-                self, seconds, "The communicator has failed.", self._roll_call
-            )
-            engine.fail_now(error)
+        view, engine = self.view, self.view.engine
+        if not engine.wait(call, self, seconds):
+            error = view.timeout_error(self, seconds, HAS_FAILED, lambda: self._roll_call(call))
+            engine.fail(error)
             raise error
-        return endpoint.outcome(self, None)
-
-    def _roll_call(self) -> str:
-        """The awaited rank may itself be waiting, so ask every member where it is."""
-        endpoint, engine = self.endpoint, self.endpoint.engine
-        with engine.lock:
-            links = list(endpoint.other_links())
-            for link in links:
-                link.answer = None
-                engine.attempt(link, link.tell, RollCall(endpoint.group))
+        if self.error is not None:
+            call.in_step = self.error
+        view.check_outcome(self)
         try:
-            engine.wait(
-                lambda: all(link.answer for link in links), monotonic() + _ROLL_CALL_SECONDS
+            return self.deliver(False)
+        except CommError as error:
+            call.in_step = None if is_interrupt(error) else error
+            raise
+
+    def _roll_call(self, call: Call) -> str:
+        """Asks every member where it is, as the awaited rank may itself be waiting."""
+        view, engine = self.view, self.view.engine
+        peers = engine.change(engine.core.call_roll, self.group)
+        try:
+            view.wait_until(
+                call, lambda: all(peer.roll_call is not None for peer in peers), _ROLL_CALL_SECONDS
             )
         except CommError as heard:
+            reraise_interrupt(heard)
             return f"\nMeanwhile, {heard}"
-        counts = {endpoint.rank_of(link): link.answer and link.answer.entered for link in links}
+        counts = {self.group.rank_of(peer.rank): peer.roll_call for peer in peers}
         silent = [rank for rank, count in counts.items() if count is None]
-        absent = [
-            r for r, count in counts.items() if isinstance(count, int) and count <= self._number
-        ]
+        absent = [r for r, count in counts.items() if count is not None and count <= self._number]
         findings = ((absent, "Not in this collective"), (silent, "Stopped or cut off"))
         return "".join(f"\n{what}: {name_ranks(ranks)}." for ranks, what in findings if ranks)
-
-    def detach(self) -> None:
-        """Leaves the exchange to whichever thread drives the engine."""
-        engine = self.endpoint.engine
-        if not self.advance():
-            engine.chores.append(lambda: self.advance() or engine.failure is not None)
-            engine.kick()

@@ -9,9 +9,10 @@ from typing import Any, cast
 from commlib.arrays import imported_runtimes, runtime_named
 from commlib.communicator import Communicator
 from commlib.errors import BackendUnavailable, CommError, ConfigError
-from commlib.messaging.gpu import Gpu
-from commlib.messaging.site import Site
+from commlib.gpu.hooks import Gpu
+from commlib.gpu.streams import CallStreams
 from commlib.protocol import DeviceCollectives, DeviceLink, DeviceTransport, Job
+from commlib.runtime.guard import guarded
 from commlib.session import Session
 
 _WARM_ALL_PAIRS = 8  # in a larger world only neighbours, as each connection takes GPU memory
@@ -21,8 +22,7 @@ _WARM_BYTES = 1 << 20  # enough to bring up the connections that large transfers
 def connect(
     comm: Communicator, session: Session, transport: Any, hosts: Sequence[str], job: Job
 ) -> None:
-    gpu, runtime = session.engine.gpu, runtime_named(transport.runtime)
-    device = gpu.device()
+    device, runtime = session.gpu.card.device(), runtime_named(transport.runtime)
     if device is None or device >= runtime.count():
         raise ConfigError(
             f"rank {comm.rank}: device is {device}, but it sees {runtime.count()} GPUs"
@@ -49,26 +49,26 @@ def connect(
 def _open_links(
     comm: Communicator, session: Session, transport: DeviceTransport, stream: int | None, job: Job
 ) -> None:
-    gpu, endpoint = session.engine.gpu, session.whole.endpoint
+    gpu, view = session.gpu, session.whole.view
     count = 1 + transport.has_collectives
     tokens = comm.broadcast(None if comm.rank else [transport.new_token() for _ in range(count)])
     with job.watchdog("starting the GPU link"):
-        links = [transport.open_link(endpoint.members, token) for token in tokens]
-        gpu.attach(transport, links[0], stream)
-        gpu.links += links[1:]
+        links = [transport.open_link(view.members, token) for token in tokens]
+        gpu.links.attach(transport, links[0], stream)
+        gpu.links.open += links[1:]
         if transport.has_collectives:
-            endpoint.gpu_link = cast(DeviceCollectives, links[1])
+            view.gpu_link = cast(DeviceCollectives, links[1])
         for link in links:
-            _warm(gpu, link, comm.rank, comm.world_size, link is endpoint.gpu_link)
+            guarded(lambda _, each: _warm(gpu, each, comm, each is view.gpu_link), link)
     comm.barrier()  # a rank that the warm-up did not involve may still be opening its links
 
 
-def _warm(gpu: Gpu, link: DeviceLink, rank: int, size: int, collectives: bool) -> None:
-    """A cold call blocks the host until the peer calls too, so make them all here."""
-    site = Site(gpu, gpu.stream, True)
-    out, back = gpu.allocate(_WARM_BYTES, site), gpu.allocate(_WARM_BYTES, site)
+def _warm(gpu: Gpu, link: DeviceLink, comm: Communicator, collectives: bool) -> None:
+    """Makes the cold calls, each of which would block the host until the peer calls too."""
+    rank, size, streams = comm.rank, comm.world_size, CallStreams(gpu.card, gpu.card.stream, True)
+    out, back = streams.allocate(_WARM_BYTES), streams.allocate(_WARM_BYTES)
     distances = range(1, size) if size <= _WARM_ALL_PAIRS else (1, size - 1)
-    with gpu.calling(link, "warm-up", range(size), site, (out, back), 0) as stream:
+    with gpu.links.calling(link, "warm-up", range(size), streams, (out, back), 0) as stream:
         for nbytes in (16, _WARM_BYTES):
             sent, received = out.part(0, nbytes), back.part(0, nbytes)
             for step in distances:
@@ -79,4 +79,4 @@ def _warm(gpu: Gpu, link: DeviceLink, rank: int, size: int, collectives: bool) -
                 ordered = cast(DeviceCollectives, link)
                 ordered.reduce(sent, received, "float32", "sum", None, stream)
                 ordered.broadcast(received, 0, stream)  # a ring, where the reduction may be a tree
-    gpu.catch_up(site.record())
+    gpu.card.catch_up(streams.record())

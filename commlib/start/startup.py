@@ -12,15 +12,18 @@ from functools import partial
 from itertools import count
 from typing import Any
 
+from commlib.arrays import HOST, OWN_GPU, parse_device
 from commlib.communicator import Communicator
 from commlib.config import Config, ConfigSource, resolve
 from commlib.errors import ConfigError
-from commlib.messaging.engine import Engine
-from commlib.messaging.landing import HOST, OWN_GPU, parse_device
-from commlib.messaging.trace import Trace
+from commlib.gpu.hooks import Gpu
 from commlib.protocol import Job, P2PBackend
+from commlib.runtime.engine import Engine
+from commlib.runtime.operation import Counts
+from commlib.runtime.trace import Trace
 from commlib.session import Session
-from commlib.start import exit_hooks, gpu_links, launch, registry, watchdog
+from commlib.start import gpu_links, launch, registry, watchdog
+from commlib.start.exit_hooks import HOOKS
 from commlib.start.launch import Launch
 
 _starts = count()
@@ -32,16 +35,21 @@ def init(
     """Joins the job's ranks. Every rank calls it.
 
     `config` is a `Config`, a mapping, or the path of a TOML, JSON or YAML file. Arguments beat
-    COMMLIB_* variables, which beat `config`. From here on, an uncaught exception ends the job.
+    COMMLIB_* variables, which beat `config`. While the communicator is open, an uncaught
+    exception or a non-zero `sys.exit` ends the job.
     """
     here = launch.detect()
-    if here.world_size > 1 and here.shared is None:
-        exit_hooks.install()
+    hooked = here.world_size > 1 and here.shared is None
+    if hooked:
+        HOOKS.add()
     settings = resolve(config, {"backend": backend, **options})
     default = registry.default_for(here.launcher)
     host = default if settings.host_backend == "auto" else settings.host_backend
     name = default if settings.backend == "auto" else settings.backend
-    return _start(name, host, settings, here, here.shared)
+    comm = _start(name, host, settings, here, here.shared)
+    if hooked:
+        comm._session.on_release = HOOKS.release
+    return comm
 
 
 def wrap(group: object, **options: Any) -> Communicator:
@@ -101,14 +109,11 @@ def _start(name: str, host: str, settings: Config, here: Launch, group: object) 
 
 def _open(name: str, backend: P2PBackend, settings: Config, device: int | None) -> Communicator:
     engine = Engine(
-        backend,
-        timeout=settings.timeout,
-        limit=Config().max_message_bytes,
-        budget=settings.max_buffered_bytes,
-        device=None if device in (HOST, OWN_GPU) else device,
-        use_gpu=device != HOST,
+        backend, settings.timeout, Config().max_message_bytes, settings.max_buffered_bytes
     )
-    session = Session(name, engine)
+    index = None if device in (HOST, OWN_GPU) else device
+    gpu = Gpu(engine, index, device == HOST, settings.on_gpu_failure == "exit")
+    session = Session(name, engine, gpu)
     return Communicator(session, session.whole)
 
 
@@ -124,18 +129,19 @@ def _aborting(comm: Communicator) -> Iterator[None]:
 def _introduce(comm: Communicator, settings: Config, here: Launch, job: Job) -> None:
     """The first exchange, which also shows that the ranks speak one wire version."""
     session = comm._session
-    engine, endpoint = session.engine, session.whole.endpoint
+    engine = session.engine
     transport = getattr(engine.backend, "gpu", None)
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
     facts = (socket.gethostname(), settings.max_message_bytes, transport is not None, stamp)
     hosts, limits, have_gpus, stamps = zip(*comm.all_gather(facts))
     on_this_host = hosts[: comm.rank].count(hosts[comm.rank])
-    engine.gpu.local_rank = on_this_host if here.local_rank is None else here.local_rank
+    session.local_rank = on_this_host if here.local_rank is None else here.local_rank
+    session.gpu.card.choose_by(session.local_rank)
     if all(have_gpus):
         gpu_links.connect(comm, session, transport, hosts, job)
     if (warm_up := getattr(engine.backend, "warm_up", None)) is not None:
         warm_up()
-    engine.limit = min(limits)  # so that it is always the sender who refuses
+    engine.set_limit(min(limits))  # so that it is always the sender who refuses
     if settings.trace is not None:
         session.start_trace(Trace(settings.trace, comm.rank, stamps[0]))
-    endpoint.reset_counts()
+    session.whole.view.counts = Counts()

@@ -3,41 +3,48 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from struct import Struct
+from struct import Struct, pack, unpack_from
 from struct import error as StructError
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import msgspec
 
-from commlib.arrays import FRAMEWORKS
-from commlib.arrays.dtypes import NUMERIC
 from commlib.errors import ProtocolError
-from commlib.protocol import Bytes
-from commlib.wire.header import MAX_DIMS, Layout, layout_of
-from commlib.wire.scalars import DECODE_ERRORS, decode_scalars, encode
+from commlib.protocol import LANES
+from commlib.wire.layout import VAST
+from commlib.wire.scalars import DECODE_ERRORS, encode, unreadable
 
-VERSION = 1
-FRAME_BYTES = 256 << 10  # a longer frame continues in further transfers
+VERSION = 2
+FRAME_BYTES = 256 << 10  # the rest of a longer frame travels on the overflow lane
 HELLO_BYTES = 32 << 10
 MAX_REASON = 4000  # characters, so that a goodbye always fits in a hello
+FREE_HEADER_BYTES = 256  # so that an array of exactly max_message_bytes can travel
 
-MAX_TAG = (1 << 31) - 1  # the tags above it are commlib's own
-CHANNEL_TAG = (1 << 32) - 1
+FRAME_LANE, HELLO_LANE, OVERFLOW_LANE, PULL_LANE = range(4)
+FIRST_PAYLOAD_LANE = 4
 
-ARRAY, TREE, CONTROL = 1, 2, 3
-FRAMEWORK_NAMES = tuple(FRAMEWORKS)
+# The tags above the user's number the collectives, open channels, and name each channel.
+MAX_TAG = (1 << 31) - 1
+OPEN_CHANNEL_TAG = (1 << 32) - 1
+FIRST_CHANNEL_TAG = 1 << 32
+
+EAGER, RENDEZVOUS, CONTROL = 1, 2, 3
 
 # Every version starts its hello alike, so that any two can tell that they differ.
 _HELLO = Struct("<4sHI?")  # magic, version, rank, whether a goodbye follows
 _MAGIC = b"CMLB"
-# kind, framework, dtype, dimensions, tag, group, shape
-ARRAY_PREFIX = [Struct(f"<BBBBIQ{ndim}I") for ndim in range(MAX_DIMS + 1)]
-SERIAL = Struct("<Q")  # follows that in place of a large array's bytes
-_PREFIX = Struct("<B3xIQQ")  # kind, tag, group, the frame's length
-TREE_PREFIX = Struct("<B3xIQQQQQQ")  # then serial, stamp, the header's and the scalars' lengths
+_PREFIX = Struct("<6Q")  # kind, the frame's length, group, tag, header's bytes, scalars' bytes
+_ROUTE = Struct("<3Q")  # serial, stamp, lane
+_COUNTS = Struct("<2Q")  # host payloads, GPU payloads; their sizes follow
+PREFIX_BYTES = _PREFIX.size
+pack_prefix, unpack_prefix = _PREFIX.pack, _PREFIX.unpack_from
+frame_length = Struct("<8xQ").unpack_from
+_NONE: Sequence[int] = ()
 
 Key = tuple[int, int]  # (group, tag)
-Count = Annotated[int, msgspec.Meta(ge=0)]
+Count = Annotated[int, msgspec.Meta(ge=0, lt=VAST)]
+Lane = Annotated[int, msgspec.Meta(ge=FIRST_PAYLOAD_LANE, lt=LANES)]
+GroupId = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Control(msgspec.Struct, array_like=True):
@@ -45,15 +52,17 @@ class Control(msgspec.Struct, array_like=True):
 
 
 class Credit(Control, tag=0):
-    """The peer may send this many more bytes of frames."""
+    """The peer may send this many more bytes of frames on a flow, and use these lanes again."""
 
+    flow: Count
     nbytes: Count
+    lanes: list[Lane]
 
 
 class Leave(Control, tag=1):
     """The sender closed a sub-group, after finishing this many of its collectives."""
 
-    group: Count
+    group: GroupId
     collectives: Count
     how: str  # follows "rank N"
 
@@ -64,9 +73,6 @@ class Goodbye(Control, tag=2):
     reason: str
     failed: bool
     collectives: Count = 0  # finished in the whole communicator
-    seen: Count = 0  # the serial of the peer's last message with a payload
-    dropped: list[Count] = []  # serials up to that one whose payloads were never wanted
-    channel_messages: Count = 0  # sent to the peer
 
 
 class Stamp(Control, tag=3):
@@ -79,29 +85,115 @@ class Stamp(Control, tag=3):
 
 
 class RollCall(Control, tag=4):
-    """After a collective's timeout: how many has the peer entered in this group?"""
+    """Asks, or says, how many collectives a rank has entered in a group."""
 
-    group: Count
+    group: GroupId
     entered: Count | None = None  # None asks
 
 
-AnyControl = Credit | Leave | Goodbye | Stamp | RollCall
+class Pull(Control, tag=5):
+    """The receiver is ready for the host payloads of a message that named no lane."""
+
+    serial: Count
+
+
+class Ask(Control, tag=6):
+    """The sender's next frame is longer than its flow's window, so it needs this much credit."""
+
+    group: GroupId
+    channel_or_tag: Count
+    nbytes: Count
+
+
+AnyControl = Credit | Leave | Goodbye | Stamp | RollCall | Pull | Ask
 _decode_control = msgspec.msgpack.Decoder(AnyControl).decode
 
 
-class Envelope(NamedTuple):
-    """A message, but for its payloads."""
+class Envelope:
+    """A message's frame, decoded only as far as matching and flow control need."""
 
-    key: Key
-    layout: Layout
-    scalars: list[Any]
-    inline: Bytes
-    serial: int = 0  # counts the sender's messages with payloads to this rank
-    stamp: int = 0
+    def __init__(self, frame: Any, key: Key, length: int) -> None:
+        self.frame = frame
+        self.key = key
+        self.length = length
+        self.header_start = self.scalars_start = self.inline_start = PREFIX_BYTES
+        self.serial = 0  # counts the sender's messages with payloads to this rank
+        self.stamp = 0  # its proposal for the GPU order
+        self.lane = PULL_LANE
+        self.host_sizes = self.gpu_sizes = _NONE
+        self.payload_bytes = 0
+
+    def header(self) -> bytes:
+        return bytes(self.frame[self.header_start : self.scalars_start])
+
+    def _read_payloads(self) -> None:
+        serial, stamp, lane = _ROUTE.unpack_from(self.frame, PREFIX_BYTES)
+        start = PREFIX_BYTES + _ROUTE.size + _COUNTS.size
+        host, gpu = _COUNTS.unpack_from(self.frame, start - _COUNTS.size)
+        if start + 8 * (host + gpu) > self.length:
+            raise ValueError("it is shorter than its list of payloads")
+        sizes = unpack_from(f"<{host + gpu}Q", self.frame, start)
+        valid = 0 < serial < VAST and stamp < VAST and PULL_LANE <= lane < LANES
+        if not (valid and sizes and all(sizes) and sum(sizes) < VAST and bool(gpu) == bool(stamp)):
+            raise ValueError("its list of payloads is not valid")
+        self.serial, self.stamp, self.lane = serial, stamp, lane
+        self.host_sizes, self.gpu_sizes, self.payload_bytes = sizes[:host], sizes[host:], sum(sizes)
+        self.header_start = start + 8 * len(sizes)
+
+
+def payload_section(host_sizes: Sequence[int], gpu_sizes: Sequence[int]) -> bytes:
+    """Lists a message's payloads. `set_route` fills in the rest when the message is sent."""
+    count = 5 + len(host_sizes) + len(gpu_sizes)
+    route = 1, bool(gpu_sizes), PULL_LANE
+    return pack(f"<{count}Q", *route, len(host_sizes), len(gpu_sizes), *host_sizes, *gpu_sizes)
+
+
+def set_route(frame: bytearray, serial: int, stamp: int, lane: int) -> None:
+    _ROUTE.pack_into(frame, PREFIX_BYTES, serial, stamp, lane)
+
+
+def check_size(nbytes: int, tag: int, limit: int, ranks: int) -> None:
+    # A collective may widen a message, or pass on every rank's.
+    collective = MAX_TAG < tag < OPEN_CHANNEL_TAG
+    if nbytes > limit and not (collective and nbytes <= (4 * limit + FRAME_BYTES) * ranks):
+        raise ProtocolError(f"a message of {nbytes:,} bytes is past max_message_bytes")
+
+
+def read_frame(frame: Any, limit: int, ranks: int = 1) -> Envelope | AnyControl:
+    """Reads the frame at the start of a buffer, but not its header, scalars or arrays.
+
+    Any bytes give a valid frame of at most `limit` message bytes, or raise ProtocolError.
+    """
+    try:
+        kind, length, group, tag, header_bytes, scalar_bytes = unpack_prefix(frame)
+        if length > len(frame) or header_bytes > length or scalar_bytes > length:
+            raise ValueError("it is shorter than it says")
+        if kind == CONTROL:
+            control: AnyControl = _decode_control(frame[PREFIX_BYTES:length])
+            return control
+        envelope = Envelope(frame, (group, tag), length)
+        if kind == RENDEZVOUS:
+            envelope._read_payloads()
+        elif kind != EAGER:
+            raise ValueError(f"it has the unknown kind {kind}")
+    except (*DECODE_ERRORS, StructError) as error:
+        raise unreadable("a frame", error) from None
+    envelope.scalars_start = envelope.header_start + header_bytes
+    envelope.inline_start = envelope.scalars_start + scalar_bytes
+    if envelope.inline_start > envelope.length:
+        raise ProtocolError("a frame's length does not match its parts")
+    counted_from = min(envelope.header_start + FREE_HEADER_BYTES, envelope.scalars_start)
+    check_size(envelope.length - counted_from + envelope.payload_bytes, tag, limit, ranks)
+    return envelope
+
+
+def control_frame(control: Control) -> bytearray:
+    body = encode(control)
+    return bytearray(pack_prefix(CONTROL, PREFIX_BYTES + len(body), 0, 0, 0, 0)) + body
 
 
 def fitted(reason: str) -> str:
-    """Any text, made short and valid enough for a control frame."""
+    """Makes any text short and valid enough for a control frame."""
     if len(reason) > MAX_REASON:
         reason = f"{reason[: MAX_REASON // 2]}\n...\n{reason[-MAX_REASON // 2 :]}"
     return reason.encode(errors="replace").decode()
@@ -112,74 +204,14 @@ def hello(rank: int, goodbye: Goodbye | None) -> bytearray:
     return first if goodbye is None else first + control_frame(goodbye)
 
 
-def read_hello(data: memoryview) -> tuple[int, int, memoryview | None]:
-    """The sender's rank, its wire version, and the goodbye frame if there is one."""
+def read_hello(data: memoryview) -> tuple[int, int, Goodbye | None]:
+    """Gives the sender's rank, its wire version, and its goodbye if it is closing."""
     magic, version, rank, final = _HELLO.unpack_from(data)
     if magic != _MAGIC:
         raise ProtocolError("a peer's first frame is not commlib's")
-    return rank, version, data[_HELLO.size :] if final else None
-
-
-def control_frame(control: Control) -> bytearray:
-    body = encode(control)
-    return bytearray(_PREFIX.pack(CONTROL, 0, 0, _PREFIX.size + len(body))) + body
-
-
-def tree_frame(
-    key: Key, layout: Layout, scalars: bytes, inline: Sequence[Bytes], serial: int, stamp: int
-) -> bytearray:
-    header = layout.header
-    length = TREE_PREFIX.size + len(header) + len(scalars) + layout.inline_bytes
-    prefix = TREE_PREFIX.pack(
-        TREE, key[1], key[0], length, serial, stamp, len(header), len(scalars)
-    )
-    return bytearray().join([prefix, header, scalars, *inline])
-
-
-def frame_length(data: memoryview) -> int:
-    """The length of the frame that starts here, or 0 for an ARRAY, which never overflows."""
-    return 0 if data[0] == ARRAY else int(_PREFIX.unpack_from(data)[3])
-
-
-def read_frame(data: memoryview, limit: int, ranks: int = 1) -> tuple[Envelope | AnyControl, int]:
-    """The frame at the start of `data`, and its length.
-
-    Any bytes give a valid frame of at most `limit` message bytes, or ProtocolError.
-    """
-    try:
-        kind = data[0]
-        if kind == CONTROL:
-            length = frame_length(data)
-            if length > len(data):
-                raise ProtocolError("a control frame is longer than its transfer")
-            return _decode_control(data[_PREFIX.size : length]), length
-        if kind == ARRAY:
-            prefix = ARRAY_PREFIX[data[3]]
-            _, framework, dtype, _, tag, group, *shape = prefix.unpack_from(data)
-            spec = (FRAMEWORK_NAMES[framework], NUMERIC[dtype], shape, False)
-            layout = layout_of(encode((0, [spec], False)))
-            scalars, serial, stamp, scalar_bytes = [], 0, 0, 0
-            start = prefix.size
-            if layout.has_payload:
-                (serial,) = SERIAL.unpack_from(data, start)
-                start += SERIAL.size
-            length = start + layout.inline_bytes
-        elif kind == TREE:
-            _, tag, group, length, serial, stamp, size, scalar_bytes = TREE_PREFIX.unpack_from(data)
-            middle = TREE_PREFIX.size + size
-            start = middle + scalar_bytes
-            layout = layout_of(bytes(data[TREE_PREFIX.size : middle]))
-            scalars = decode_scalars(data[middle:start], layout.scalar_count)
-        else:
-            raise ProtocolError(f"a frame has the unknown kind {kind}")
-    except (*DECODE_ERRORS, StructError, IndexError) as error:
-        raise ProtocolError(f"a frame cannot be read: {error}") from None
-    if length > len(data) or length != start + layout.inline_bytes:
-        raise ProtocolError("a frame's length does not match its header")
-    if layout.has_payload != bool(serial) or bool(layout.gpu_sizes) != bool(stamp):
-        raise ProtocolError("a frame's payloads do not match its header")
-    if tag > MAX_TAG:  # a collective may widen a message, or pass on every rank's
-        limit = (4 * limit + FRAME_BYTES) * ranks
-    if layout.nbytes + scalar_bytes > limit:
-        raise ProtocolError(f"a message of {layout.nbytes:,} bytes is past max_message_bytes")
-    return Envelope((group, tag), layout, scalars, data[start:length], serial, stamp), length
+    if version != VERSION or not final:
+        return rank, version, None
+    goodbye = read_frame(data[_HELLO.size :], 0)
+    if not isinstance(goodbye, Goodbye):
+        raise ProtocolError("a peer's hello holds something other than a goodbye")
+    return rank, version, goodbye

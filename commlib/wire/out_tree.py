@@ -1,22 +1,23 @@
-"""Matching a caller's `out` against a message's header."""
+"""Matches a caller's `out` against a message's header."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, MutableMapping
+from collections.abc import Hashable, Mapping, MutableMapping, Sequence
 from typing import Any
 
-import numpy as np
+from numpy import ndarray
 
-from commlib.arrays import adapter_for, adapter_named
+from commlib.arrays import ADAPTERS, adapter_for, adapter_named
 from commlib.arrays.adapter import Adapter, show
+from commlib.arrays.dtypes import Array, bytes_of
 from commlib.errors import CommError, MismatchError, UnsupportedType, UsageError
 from commlib.wire import classes
-from commlib.wire.header import SMALL, Branch, ClassNode, DictNode, Layout, Node, steps
+from commlib.wire.layout import SMALL, Layout, Leaf
+from commlib.wire.outline import MAX_DEPTH, Branch, ClassNode, DictNode, Node, steps
 from commlib.wire.scalars import is_scalar
 
-Slot = tuple[Adapter, Any, bool]  # an array of `out`, and whether it is on a GPU
-
 _NUMPY = adapter_named("numpy")
+_NONE: Sequence[Any] = ()
 
 
 class _Unfit(Exception):
@@ -26,77 +27,130 @@ class _Unfit(Exception):
         self.path = ""
 
 
-def match(layout: Layout, out: Any) -> list[list[Slot]]:
-    """For each of the message's arrays, the arrays of `out` to fill. Changes nothing."""
-    matcher = _Matcher(layout)
-    try:
-        matcher.visit(layout.tree, out)
-    except _Unfit as unfit:
-        raise unfit.kind(f"out{unfit.path} {unfit.reason}") from None
-    return matcher.slots
+class Target:
+    """An array of `out`. `data` is its memory, if that was at hand and is contiguous."""
+
+    def __init__(self, adapter: Adapter, array: Any, on_gpu: bool, data: memoryview | None) -> None:
+        self.adapter = adapter
+        self.array = array
+        self.on_gpu = on_gpu
+        self.data = data
+        self.tied: Sequence[Target] = _NONE  # further arrays of `out` that get the same values
+
+    def memory(self, leaf: Leaf) -> memoryview | None:
+        """Gives the array's bytes, if a host payload can land straight in them."""
+        if self.data is not None or self.on_gpu:
+            return self.data
+        view = self.array if type(self.array) is ndarray else self.adapter.target(self.array)
+        fits = view.flags.c_contiguous and view.dtype == leaf.format.dtype
+        return bytes_of(view) if fits else None
+
+    def fill(self, values: Array | None) -> None:
+        """Copies values into a host array. None says that they have landed there already."""
+        if type(self.array) is ndarray:
+            if values is not None:
+                self.array[...] = values
+            return
+        if values is None:
+            pass
+        elif self.data is not None and len(self.data) <= SMALL:
+            self.data[:] = values.tobytes()
+        else:
+            self.adapter.target(self.array)[...] = values
+        self.adapter.changed(self.array)
 
 
-class _Matcher:
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
-        self.slots: list[list[Slot]] = [[] for _ in layout.specs]
-        self.claimed: dict[Hashable, int] = {}
+class OutTree:
+    """Finds the array of `out` for each of a message's arrays, or raises. Changes nothing."""
 
-    def visit(self, node: Node, value: Any) -> None:
-        if isinstance(node, int):
+    def __init__(self, layout: Layout, out: Any) -> None:
+        self.root = out
+        self.targets: list[Target] = []
+        self.on_gpu = False  # whether any target is
+        self._layout = layout
+        self._claimed: dict[Hashable, int] | None = None
+        try:
+            self._visit(layout.outline().tree, out)
+        except _Unfit as unfit:
+            raise unfit.kind(f"out{unfit.path} {unfit.reason}") from None
+
+    def _visit(self, node: Any, value: Any) -> None:
+        if type(node) is int:
             if node >= 0:
-                self.array(node, value)
+                self._array(node, value)
             elif not is_scalar(value):
                 raise _Unfit(f"is a {type(value).__name__} but the message holds a scalar")
             return
-        specs, dtypes, slots = self.layout.specs, self.layout.dtypes, self.slots
-        for position, (item, child) in enumerate(zip(node.items, _children(node, value))):
-            # Small NumPy arrays come by the hundred, so they skip the general steps.
-            if (
-                type(child) is np.ndarray
-                and type(item) is int
-                and item >= 0
-                and child.shape == specs[item][2]
-                and child.dtype is dtypes[item]
-                and child.flags.carray
-                and child.nbytes <= SMALL
-            ):
-                slots[item].append((_NUMPY, child, False))
-                continue
+        children = _children(node, value)
+        for position, item in enumerate(node.items):
             try:
-                self.visit(item, child)
+                self._visit(item, children[position])
             except _Unfit as unfit:
                 unfit.path = steps(node)[position] + unfit.path
                 raise
 
-    def array(self, index: int, value: Any) -> None:
-        spec = self.layout.specs[index]
-        adapter = adapter_for(value)
-        if adapter is None:
-            raise _Unfit(f"is a {type(value).__name__} but the message holds {show(spec)}")
-        try:
-            own = adapter.describe(value)
-        except UnsupportedType as error:
-            raise _Unfit(f"is {error}", UnsupportedType) from None
-        if own[1] != spec[1] or own[2] != spec[2]:
-            raise _Unfit(f"is {show(own)} but the message holds {show(spec)}")
-        if (reason := adapter.unwritable(value)) is not None:
-            raise _Unfit(f"is {reason}", UsageError)
-        if self.layout.sizes[index] > SMALL and not isinstance(self.layout.tree, int):
-            identity = (own, adapter.identity(value))
-            if identity in self.claimed:
-                if self.claimed[identity] == index:
-                    return  # tied on both sides
-                other = self.layout.path_of(self.claimed[identity], "out")
-                raise _Unfit(f"is tied to {other}, but the message holds two separate arrays")
-            self.claimed[identity] = index
-        self.slots[index].append((adapter, value, own[3]))
+    def _array(self, index: int, value: Any) -> None:
+        leaf = self._layout.leaves[index]
+        target = _target_for(leaf, value)
+        if leaf.nbytes > SMALL and value is not self.root and self._is_repeated(index, target):
+            return
+        self.on_gpu = self.on_gpu or target.on_gpu
+        if index == len(self.targets):
+            self.targets.append(target)
+        else:
+            first = self.targets[index]
+            first.tied = [*first.tied, target]
+
+    def _is_repeated(self, index: int, target: Target) -> bool:
+        """True if the array is tied on both sides, and so has its target already."""
+        if self._claimed is None:
+            self._claimed = {}
+        adapter, array = target.adapter, target.array
+        identity = (adapter.describe(array), adapter.identity(array))
+        if identity not in self._claimed:
+            self._claimed[identity] = index
+            return False
+        if self._claimed[identity] != index:
+            other = self._layout.path_of(self._claimed[identity], "out")
+            raise _Unfit(f"is tied to {other}, but the message holds two separate arrays")
+        return True
+
+
+def _target_for(leaf: Leaf, value: Any) -> Target:
+    same_dtype = type(value) is ndarray and value.dtype is leaf.format.dtype
+    if same_dtype and value.shape == leaf.shape and value.flags.carray:
+        return Target(_NUMPY, value, False, None)
+    adapter = adapter_for(value)
+    if adapter is None:
+        raise _Unfit(f"is a {type(value).__name__} but the message holds {show(leaf.spec)}")
+    if (plain := adapter.plain(value)) is not None:
+        name, shape, data = plain
+        if name == leaf.format.name and shape == leaf.shape and not data.readonly:
+            return Target(adapter, value, False, data)
+    try:
+        own = adapter.describe(value)
+    except UnsupportedType as error:
+        raise _Unfit(f"is {error}", UnsupportedType) from None
+    if own[1] != leaf.format.name or own[2] != leaf.shape:
+        raise _Unfit(f"is {show(own)} but the message holds {show(leaf.spec)}")
+    if (reason := adapter.unwritable(value)) is not None:
+        raise _Unfit(f"is {reason}", UsageError)
+    return Target(adapter, value, own[3], None)
+
+
+def runs_users_code(out: Any, depth: int = 0) -> bool:
+    """False if `out` holds only built-in containers, scalars and known arrays."""
+    kind = type(out)
+    if kind is dict or kind is list or kind is tuple:
+        children = out.values() if kind is dict else out
+        return depth > MAX_DEPTH or any(runs_users_code(child, depth + 1) for child in children)
+    return not (kind is ndarray or kind in ADAPTERS or is_scalar(out))
 
 
 def _children(node: Branch, value: Any) -> Any:
     kind = type(value).__name__
     if isinstance(node, DictNode):
-        if not isinstance(value, Mapping):
+        if type(value) is not dict and not isinstance(value, Mapping):
             raise _Unfit(f"is a {kind} but the message holds a dict")
         if len(value) != len(node.keys) or not all(map(value.__contains__, node.keys)):
             keys = set(node.keys)
@@ -105,7 +159,8 @@ def _children(node: Branch, value: Any) -> Any:
                 ("has the extra keys", [key for key in value if key not in keys]),
             )
             raise _Unfit(" and ".join(f"{what} {some[:8]}" for what, some in differences if some))
-        if not isinstance(value, MutableMapping) and any(map(_replaced, node.items)):
+        mutable = type(value) is dict or isinstance(value, MutableMapping)
+        if not mutable and any(map(_replaced, node.items)):
             raise _Unfit(f"is a {kind}, whose scalars cannot be replaced", UsageError)
         return [value[key] for key in node.keys]
     if isinstance(node, ClassNode):

@@ -10,6 +10,7 @@ from msgspec.msgpack import Ext
 
 from commlib.arrays.dtypes import dtype_named, name_of
 from commlib.errors import ProtocolError
+from commlib.interrupts import reraise_interrupt
 from commlib.protocol import Bytes
 
 PLAIN = frozenset({type(None), bool, int, float, str, bytes})
@@ -21,8 +22,14 @@ DECODE_ERRORS = (msgspec.MsgspecError, ValueError, TypeError, OverflowError, Rec
 encode = msgspec.msgpack.Encoder().encode
 
 
+def unreadable(what: str, error: Exception) -> ProtocolError:
+    """Gives the error for bytes that did not decode."""
+    reraise_interrupt(error)
+    return ProtocolError(f"{what} cannot be read: {error}")
+
+
 def portable(value: Any) -> Any:
-    """A scalar in a form that MessagePack keeps exactly."""
+    """Gives a scalar in a form that MessagePack keeps exactly."""
     kind = type(value)
     if kind is int:
         if not -(1 << 63) <= value < 1 << 64:
@@ -63,7 +70,7 @@ def decode_scalars(data: Bytes, count: int) -> list[Any]:
     try:
         values: list[Any] = _decode(data)
     except DECODE_ERRORS as error:
-        raise ProtocolError(f"a message's scalars cannot be read: {error}") from None
+        raise unreadable("a message's scalars", error) from None
     if len(values) != count or not all(map(is_scalar, values)):
         raise ProtocolError(f"a message's header promises {count} scalars, which it does not hold")
     return values

@@ -2,36 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from itertools import islice
 from typing import Any
 
-import numpy as np
+from numpy import generic, ndarray
 
-from commlib.arrays import ADAPTERS, adapter_for, adapter_named
-from commlib.arrays.adapter import Adapter, Spec, show
-from commlib.arrays.dtypes import NAMES
+from commlib.arrays import adapter_for, adapter_named
+from commlib.arrays.adapter import Adapter, show
+from commlib.arrays.dtypes import NUMERIC, DType
 from commlib.errors import UnsupportedType, UsageError
 from commlib.wire import classes
-from commlib.wire.header import (
+from commlib.wire.layout import MAX_DIMS, SMALL, Format, Layout, Leaf, format_of
+from commlib.wire.outline import (
     MAX_DEPTH,
-    MAX_DIMS,
     MAX_NODES,
-    SMALL,
     ClassNode,
     DictNode,
-    Layout,
     ListNode,
     Node,
     TupleNode,
     index_step,
-    layout_of,
-    leaves,
+    paths,
 )
 from commlib.wire.scalars import PLAIN, encode, is_scalar, portable
 
 _NUMPY = adapter_named("numpy")
-_NOT_PLAIN = (None, (), None)
+_NUMPY_FORMATS: dict[DType, Format] = {}  # as they are met
 
 
 class _Refused(Exception):
@@ -53,16 +50,14 @@ class _Refused(Exception):
 
 
 class Flat:
-    """A message's leaves. A large array that appears twice is listed once."""
+    """A message's tree and leaves. A large array that appears twice is listed once."""
 
     def __init__(self, obj: Any, root: str = "obj") -> None:
         self.arrays: list[Any] = []
-        self.adapters: list[Adapter] = []
-        self.specs: list[Spec] = []
+        self.leaves: list[Leaf] = []
         self.scalars: list[Any] = []
-        self.small: list[Any] = []  # buffers of small host arrays; perhaps not of them all
-        self.small_bytes = 0
-        self._seen: dict[Hashable, int] = {}
+        self.on_gpu = False  # whether any array is
+        self._seen: dict[Hashable, int] | None = None
         self._nodes = 0
         try:
             self.tree = self._visit(obj, 0)
@@ -70,70 +65,44 @@ class Flat:
             raise refused.explain(root) from None
 
     def layout(self, direct: bool) -> Layout:
-        return layout_of(encode((self.tree, self.specs, direct)))
+        return Layout(self.leaves, encode(self.tree), direct)
 
     def _visit(self, value: Any, depth: int) -> Node:
         kind = type(value)
+        if kind is ndarray:
+            return self._array(value, _NUMPY, depth)
         if kind in PLAIN:
             return self._scalar(value)
         if kind is list:
             return ListNode(self._items(value, value, depth))
         if kind is tuple:
             return TupleNode(self._items(value, value, depth))
-        if kind is not dict and (adapter := adapter_for(value)) is not None:
-            return self._array(value, adapter, depth)
-        if (entry := classes.BY_CLASS.get(kind)) is not None:
-            values = [getattr(value, field) for field in entry.fields]
-            return ClassNode(self._items(value, values, depth), entry.name, entry.fields)
-        if isinstance(value, Mapping):
-            keys = [k if type(k) is str and k.isascii() else _key(k, depth) for k in value]
-            return DictNode(self._items(value, value.values(), depth), keys)
-        if isinstance(value, np.generic):
-            return self._scalar(value)
-        name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
-        if classes.fields_of(kind) is not None:
-            raise _Refused(f"a {name}; call commlib.register on that class, on both sides")
-        raise _Refused(
-            f"a {name}, which cannot travel. A message is a tree of dict, list and tuple, "
-            "with arrays, NumPy scalars, None, bool, int, float, str and bytes as leaves"
-        )
+        if kind is not dict:
+            if (adapter := adapter_for(value)) is not None:
+                return self._array(value, adapter, depth)
+            if (entry := classes.BY_CLASS.get(kind)) is not None:
+                values = [getattr(value, field) for field in entry.fields]
+                return ClassNode(self._items(value, values, depth), entry.name, entry.fields)
+            if isinstance(value, generic):
+                return self._scalar(value)
+            if not isinstance(value, Mapping):
+                raise _unsupported(kind)
+        keys = [k if type(k) is str and k.isascii() else _key(k, depth) for k in value]
+        return DictNode(self._items(value, value.values(), depth), keys)
 
-    def _items(self, container: Any, values: Iterable[Any], depth: int) -> list[Node]:
+    def _items(self, container: Any, values: Any, depth: int) -> list[Node]:
         if depth >= MAX_DEPTH:
             raise _Refused(f"nested more than {MAX_DEPTH} deep", UsageError)
         self._nodes += len(container) if type(values) is not list else len(values)
         if self._nodes > MAX_NODES:
             raise _Refused(f"past the limit of {MAX_NODES:,} values in a message", UsageError)
         items: list[Node] = []
-        arrays, adapters, specs, small = self.arrays, self.adapters, self.specs, self.small
-        ndarray, name_of, total = np.ndarray, NAMES.get, 0
-        buffer: Any
         try:
             for value in values:
-                # Small host arrays come by the hundred, so they skip the general steps.
-                if type(value) is ndarray:
-                    adapter, buffer = _NUMPY, value
-                    name, shape = name_of(value.dtype), value.shape
-                elif (known := ADAPTERS.get(type(value))) is None:
-                    items.append(self._visit(value, depth + 1))
-                    continue
-                else:
-                    adapter = known
-                    name, size, buffer = known.plain(value) or _NOT_PLAIN
-                    shape = tuple(size)
-                if name and 0 < (nbytes := buffer.nbytes) <= SMALL and len(shape) <= MAX_DIMS:
-                    items.append(len(arrays))
-                    arrays.append(value)
-                    adapters.append(adapter)
-                    specs.append((adapter.name, name, shape, False))
-                    small.append(buffer)
-                    total += nbytes
-                else:
-                    items.append(self._array(value, adapter, depth + 1))
+                items.append(self._visit(value, depth + 1))
         except _Refused as refused:
             refused.trail.append((id(container), _step(container, len(items))))
             raise
-        self.small_bytes += total
         return items
 
     def _scalar(self, value: Any) -> int:
@@ -144,21 +113,51 @@ class Flat:
         return -len(self.scalars)
 
     def _array(self, value: Any, adapter: Adapter, depth: int) -> int:
-        try:
-            spec = adapter.describe(value)
-        except UnsupportedType as error:
-            raise _Refused(str(error)) from None
-        if len(spec[2]) > MAX_DIMS:
+        leaf = _leaf_of(value, adapter)
+        if len(leaf.shape) > MAX_DIMS:
             raise _Refused(f"an array of more than {MAX_DIMS} dimensions")
         index = len(self.arrays)
-        if depth and value.nbytes > SMALL:
-            first = self._seen.setdefault((spec, adapter.identity(value)), index)
+        if depth and leaf.nbytes > SMALL:
+            if self._seen is None:
+                self._seen = {}
+            first = self._seen.setdefault((leaf.spec, adapter.identity(value)), index)
             if first != index:
                 return first
+        leaf.adapter = adapter
+        self.on_gpu = self.on_gpu or leaf.format.on_gpu
         self.arrays.append(value)
-        self.adapters.append(adapter)
-        self.specs.append(spec)
+        self.leaves.append(leaf)
         return index
+
+
+def _leaf_of(array: Any, adapter: Adapter) -> Leaf:
+    if type(array) is ndarray:
+        format = _NUMPY_FORMATS.get(array.dtype)
+        if format is not None:
+            return Leaf(format, array.shape, array.nbytes)
+    elif (plain := adapter.plain(array)) is not None:
+        name, shape, data = plain
+        leaf = Leaf(format_of(adapter.name, name, False), tuple(shape), len(data))
+        leaf.data = data
+        return leaf
+    try:
+        framework, name, shape, on_gpu = adapter.describe(array)
+    except UnsupportedType as error:
+        raise _Refused(str(error)) from None
+    format = format_of(framework, name, on_gpu)
+    if type(array) is ndarray and name in NUMERIC:
+        _NUMPY_FORMATS[array.dtype] = format
+    return Leaf(format, tuple(shape), array.nbytes)
+
+
+def _unsupported(kind: type) -> _Refused:
+    name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
+    if classes.fields_of(kind) is not None:
+        return _Refused(f"a {name}; call commlib.register on that class, on both sides")
+    return _Refused(
+        f"a {name}, which cannot travel. A message is a tree of dict, list and tuple, "
+        "with arrays, NumPy scalars, None, bool, int, float, str and bytes as leaves"
+    )
 
 
 def _key(key: Any, depth: int) -> Any:
@@ -180,26 +179,23 @@ def _step(container: Any, position: int) -> str:
     return index_step(position)
 
 
-def build(node: Node, arrays: list[Any], scalars: list[Any]) -> Any:
-    """The message that has these leaves."""
-    return _build(node, arrays + scalars[::-1] if scalars else arrays)
-
-
-def _build(node: Node, values: list[Any]) -> Any:
-    if isinstance(node, int):
-        return values[node]
-    items = [values[n] if type(n) is int else _build(n, values) for n in node.items]
-    if isinstance(node, DictNode):
-        return dict(zip(node.keys, items))
-    if isinstance(node, ClassNode):
+def build(node: Any, arrays: list[Any], scalars: list[Any]) -> Any:
+    """Builds the message that has this tree and these leaves."""
+    kind = type(node)
+    if kind is int:
+        return arrays[node] if node >= 0 else scalars[~node]
+    items = [build(item, arrays, scalars) for item in node.items]
+    if kind is DictNode:
+        return {key: items[position] for position, key in enumerate(node.keys)}
+    if kind is ClassNode:
         return classes.look_up(node.name, node.fields).build(items)
-    return items if isinstance(node, ListNode) else tuple(items)
+    return items if kind is ListNode else tuple(items)
 
 
 def summary(layout: Layout, most: int = 4) -> str:
-    """A line that lets a person recognise the message."""
+    """Gives a line that lets a person recognise the message."""
     parts = [
-        f"{path} {show(layout.specs[leaf]) if leaf >= 0 else 'scalar'}".lstrip()
-        for path, leaf in islice(leaves(layout.tree, ""), most + 1)
+        f"{path} {show(layout.leaves[index].spec) if index >= 0 else 'scalar'}".lstrip()
+        for path, index in islice(paths(layout.outline().tree, ""), most + 1)
     ]
     return ", ".join([*parts[:most], "..."] if len(parts) > most else parts) or "empty"

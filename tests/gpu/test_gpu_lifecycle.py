@@ -29,12 +29,6 @@ import commlib
 pytestmark = pytest.mark.gpu
 
 
-def wait_for_the_error():
-    """It interrupts the thread that holds unfinished data, as Ctrl-C would."""
-    for _ in range(3000):
-        time.sleep(0.01)
-
-
 @pytest.mark.ranks(2, 3, backends=["nccl"], deadline=120)
 def test_each_rank_is_bound_to_its_gpu_and_sharing_gets_one_notice(caplog):
     count = cp.cuda.runtime.getDeviceCount()
@@ -112,7 +106,7 @@ def test_mpi_gets_gpu_pointers_only_if_it_says_that_it_takes_them(monkeypatch):
 
 @pytest.mark.parametrize("call", ["channel", "all_reduce"])
 @pytest.mark.ranks(2, backends=DIRECT, deadline=120)
-def test_a_stuck_transfer_raises_before_its_data_can_be_read(comm, call):
+def test_a_stuck_transfer_is_logged_and_raised_at_the_next_call(comm, call, caplog):
     x = cp.zeros(LARGE, "f4")
     channel = comm.recv_channel(0) if comm.rank else comm.send_channel(1, like=x)
     if comm.rank == 0:
@@ -122,12 +116,26 @@ def test_a_stuck_transfer_raises_before_its_data_can_be_read(comm, call):
         return
     comm.recv(0)
     comm._session.engine.timeout = 0.3  # init itself needs longer
+    got = channel.recv() if call == "channel" else comm.all_reduce(x, check=False)
+    got.get()  # the abort frees the stream, and nothing is thrown into this thread
+    assert "undefined" in caplog.text
     with pytest.raises(commlib.CommTimeout, match="unfinished on the GPU.*undefined"):
-        got = channel.recv() if call == "channel" else comm.all_reduce(x, check=False)
-        got.get()
-    with pytest.raises(commlib.CommTimeout):
-        comm.send(x, 0)
-    cp.cuda.get_current_stream().synchronize()  # the abort has freed it
+        comm.close() if call == "channel" else comm.send(x, 0)
+
+
+@pytest.mark.job
+def test_a_job_may_choose_to_end_before_undefined_data_is_read(tmp_path):
+    source = """
+        import commlib, cupy, time
+        comm = commlib.init("nccl", timeout=60, on_gpu_failure="exit")
+        if comm.rank == 0:
+            time.sleep(30)
+        comm._session.engine.timeout = 0.3
+        print("read", comm.all_reduce(cupy.ones(100_000), check=False).get())
+    """
+    result = jobs.run(jobs.under_mpirun(2, jobs.script(tmp_path, source)), deadline=25)
+    assert result.code and "unfinished on the GPU" in result.output, result.output
+    assert "read [" not in result.output
 
 
 @standin_only
@@ -146,14 +154,14 @@ def test_an_nccl_error_fails_every_rank_and_aborts_every_link(ends_early):
             with side_stream():
                 comm.all_reduce(x, check=False)  # so that two links are stuck at once
             comm.recv(0)
-            wait_for_the_error()
+            comm.recv(0)
         with pytest.raises(commlib.PeerError):
             comm.barrier()
     assert cp.standin.open_communicators() <= links
 
 
 @pytest.mark.ranks(2, backends=DIRECT, deadline=120)
-def test_a_peers_failure_interrupts_a_replay(comm):
+def test_a_peers_failure_ends_a_replay(comm):
     stream, graphs = side_stream(), []
     with stream:
         x = comm.all_reduce(cp.ones(3, "f4"), check=False)
@@ -171,6 +179,7 @@ def test_a_peers_failure_interrupts_a_replay(comm):
         graphs[0].launch()
         comm.send(None, 0)
         x.get()
+        comm.barrier()
     stream.synchronize()
 
 

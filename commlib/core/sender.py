@@ -1,0 +1,198 @@
+"""Sends messages as far as credit allows, and gives each one's host payloads a lane.
+
+A few messages' payloads are posted at once, each on a lane of its own, so that the receiver can
+take them in any order without a word. The rest wait until the receiver *pulls* them, and share one
+lane in the order of the pulls. So what a transport holds is bounded, however much is in flight.
+"""
+
+from __future__ import annotations
+
+from commlib.core.actions import SEND_FRAME, SEND_PAYLOADS, Actions
+from commlib.core.departures import Departures
+from commlib.core.gpu_order import GpuOrder
+from commlib.core.state import CANCELLED, DONE, FAILED, QUEUED, TRANSFERRING, Flow, Peer, Request
+from commlib.errors import PeerError, ProtocolError
+from commlib.protocol import LANES
+from commlib.wire.frames import PULL_LANE, Ask, Credit
+
+MOST_UNPULLED = 16  # messages whose payloads are posted before the receiver asks, to all peers
+
+
+class Sender:
+    def __init__(
+        self,
+        actions: Actions,
+        departures: Departures,
+        order: GpuOrder,
+        snapshot_budget: int,
+        pull_from: int,
+    ) -> None:
+        self._actions = actions
+        self._departures = departures
+        self._gpu_order = order
+        self._snapshot_budget = snapshot_budget
+        self._pull_from = pull_from  # this many bytes of payloads always wait to be pulled
+        self._unpulled = 0
+        self._snapshots: dict[Request, None] = {}  # sends that wait only for the GPU
+        self.unfinished: dict[Request, None] = {}  # queued, or with payloads in flight
+
+    def submit(self, send: Request) -> None:
+        peer = send.peer
+        assert peer is not None
+        reason = self._departures.reason(send.group, peer)
+        if reason is not None:
+            self._actions.finish(send, FAILED, PeerError(f"{send}: cannot send, as {reason}"))
+            return
+        flow = peer.flow_of(send.key[1])
+        if flow.backlog or not _may_start(send, flow):
+            send.move(QUEUED)
+            flow.backlog[send] = self.unfinished[send] = None
+            self.advance(peer, flow)
+        else:
+            self._start(send, peer, flow)
+
+    def advance(self, peer: Peer, flow: Flow) -> None:
+        """Starts the queued sends that can start now."""
+        while flow.backlog:
+            send = next(iter(flow.backlog))
+            if not _may_start(send, flow):
+                if send.cost > flow.window and flow.credit > 0 and flow.asked_for is not send:
+                    flow.asked_for = send
+                    self._actions.tell(peer, Ask(send.key[0], send.key[1], send.cost))
+                return
+            self._unqueue(send, flow)
+            self._start(send, peer, flow)
+
+    def _unqueue(self, send: Request, flow: Flow) -> None:
+        del flow.backlog[send], self.unfinished[send]
+        if flow.asked_for is send:
+            flow.asked_for = None
+
+    def _start(self, send: Request, peer: Peer, flow: Flow) -> None:
+        send.move(TRANSFERRING)
+        flow.credit -= send.cost
+        self._actions.add(SEND_FRAME, peer, send)
+        if not send.host_bytes and send.slot is None:
+            return
+        send.serial = peer.serial = peer.serial + 1
+        peer.sending[send.serial] = send
+        self.unfinished[send] = None
+        if send.slot is not None:
+            send.parts += 1
+            send.slot.owner = send
+            send.stamp = self._gpu_order.propose(send.slot, peer, send.serial)
+        if send.host_bytes:
+            send.parts += 1
+            if self._unpulled < MOST_UNPULLED and send.host_bytes < self._pull_from:
+                send.lane = _take_lane(peer)
+            if send.lane != PULL_LANE:
+                self._unpulled += 1
+                self._actions.add(SEND_PAYLOADS, peer, send)
+
+    def frame_sent(self, send: Request) -> None:
+        if not send.serial:
+            self._actions.finish(send, DONE, None)
+        elif not send.host_bytes:
+            self._await_gpu(send)
+
+    def hear_credit(self, peer: Peer, credit: Credit) -> None:
+        flow = peer.flow_of(credit.flow)
+        flow.credit += credit.nbytes
+        peer.free_lanes += credit.lanes
+        self.advance(peer, flow)
+
+    def hear_pull(self, peer: Peer, serial: int) -> None:
+        send = peer.sending.get(serial)
+        if send is None or send.lane != PULL_LANE or not send.host_bytes:
+            raise ProtocolError("it pulled payloads that were never announced")
+        peer.pulled.append(send)
+        if len(peer.pulled) == 1:
+            self._actions.add(SEND_PAYLOADS, peer, send)
+
+    def part_sent(self, send: Request, on_host: bool) -> None:
+        peer = send.peer
+        assert peer is not None
+        if on_host and send.lane != PULL_LANE:
+            self._unpulled -= 1
+        elif on_host:
+            peer.pulled.popleft()
+            if peer.pulled:
+                self._actions.add(SEND_PAYLOADS, peer, peer.pulled[0])
+        send.parts -= 1
+        if send.parts:
+            if on_host:
+                self._await_gpu(send)
+            return
+        del peer.sending[send.serial], self.unfinished[send]
+        if not send.finished:
+            self._actions.finish(send, DONE, None)
+        if send.slot is not None:
+            self._snapshots.pop(send, None)
+            self._release_snapshots()
+
+    def _await_gpu(self, send: Request) -> None:
+        if send.snapshot:
+            self._snapshots[send] = None
+            self._release_snapshots()
+
+    def _release_snapshots(self) -> None:
+        """Ends the sends whose GPU payloads are copies, unless too many such copies wait."""
+        if self._gpu_order.unsent_bytes <= self._snapshot_budget:
+            for send in self._snapshots:
+                if not send.finished:
+                    self._actions.finish(send, DONE, None)
+            self._snapshots.clear()
+
+    def withdraw(self, send: Request, error: BaseException | None) -> None:
+        peer = send.peer
+        assert peer is not None
+        flow = peer.flow_of(send.key[1])
+        self._unqueue(send, flow)
+        self._actions.finish(send, CANCELLED, error)
+        self.advance(peer, flow)
+
+    def hear_goodbye(self, peer: Peer, reason: str, unagreed: list[Request]) -> None:
+        """Fails the sends that the peer has not taken. `unagreed` have lost their GPU part.
+
+        A peer says goodbye only after the seal of every host payload that it wanted.
+        """
+        for flow in [peer.flow, *peer.channel_flows.values()]:
+            for send in list(flow.backlog):
+                self._unqueue(send, flow)
+                self._not_received(send, reason)
+        lost_on_gpu = set(unagreed)
+        for send in list(peer.sending.values()):
+            on_host = send.parts > (send.slot is not None and send.slot.owner is not None)
+            if on_host or send in lost_on_gpu:
+                self._not_received(send, reason)
+            if send in lost_on_gpu:
+                self.part_sent(send, False)
+            if on_host and send.lane == PULL_LANE and send not in peer.pulled:
+                self.part_sent(send, False)
+
+    def abandon(self, send: Request, reason: str) -> None:
+        """Forgets a send whose peer is lost."""
+        assert send.peer is not None
+        self._not_received(send, reason)
+        if send.slot is not None:
+            send.slot.owner = None
+        del send.peer.sending[send.serial], self.unfinished[send]
+
+    def _not_received(self, send: Request, reason: str) -> None:
+        if not send.finished:
+            error = PeerError(f"{send}: the message was not received, as {reason}")
+            self._actions.finish(send, FAILED, error)
+
+
+def _may_start(send: Request, flow: Flow) -> bool:
+    """A frame may overdraw the credit, unless it is longer than the whole window."""
+    return send.cost > 0 and flow.credit >= (send.cost if send.cost > flow.window else 1)
+
+
+def _take_lane(peer: Peer) -> int:
+    if peer.free_lanes:
+        return peer.free_lanes.pop()
+    if peer.next_lane == LANES:
+        return PULL_LANE
+    peer.next_lane += 1
+    return peer.next_lane - 1

@@ -1,0 +1,194 @@
+"""The records that the protocol keeps, their named states, and the moves between those."""
+
+from __future__ import annotations
+
+from collections import OrderedDict, deque
+from typing import Any
+
+from commlib.wire.frames import (
+    FIRST_CHANNEL_TAG,
+    FIRST_PAYLOAD_LANE,
+    PULL_LANE,
+    Envelope,
+    Goodbye,
+    Key,
+)
+
+WINDOW = 2 << 20  # bytes of frames that a peer may send before it hears back
+CHANNEL_WINDOW = 512 << 10
+OVERHEAD = 1024  # what a waiting message costs its receiver, beyond its frame
+
+NEW = "new"
+
+QUEUED = "queued"  # a send that waits for credit
+POSTED = "posted"  # a receive that waits for a message
+MATCHED = "matched"  # a receive that has been offered a message, and may still refuse it
+TRANSFERRING = "transferring"  # too late to cancel
+DONE = "done"
+FAILED = "failed"
+CANCELLED = "cancelled"
+
+REQUEST_MOVES = {
+    NEW: {QUEUED, POSTED, MATCHED, TRANSFERRING, FAILED, CANCELLED},
+    QUEUED: {TRANSFERRING, FAILED, CANCELLED},
+    POSTED: {MATCHED, FAILED, CANCELLED},
+    MATCHED: {TRANSFERRING, DONE, FAILED, CANCELLED},
+    TRANSFERRING: {DONE, FAILED},
+    DONE: {CANCELLED},  # a receive whose message is put back
+    FAILED: set[str](),
+    CANCELLED: set[str](),
+}
+
+OPEN = "open"
+CLOSING = "closing"  # this rank has said goodbye, and the peer has not
+LEAVING = "leaving"  # the peer has said goodbye, and this rank has not
+CLOSED = "closed"
+LOST = "lost"  # the transport has failed
+
+PEER_MOVES = {
+    NEW: {OPEN, CLOSING, LEAVING, LOST},
+    OPEN: {CLOSING, LEAVING, LOST},
+    CLOSING: {CLOSED, LOST},
+    LEAVING: {CLOSED, LOST},
+    CLOSED: {LOST},
+    LOST: set[str](),
+}
+
+
+class IllegalMove(AssertionError):
+    """commlib has a bug."""
+
+
+class Group:
+    """A communicator's ranks. Outside this class, a rank is its number in the whole one."""
+
+    def __init__(self, id: int, members: tuple[int, ...], own: int) -> None:
+        self.id = id  # 0 for the whole communicator
+        self.members = members
+        self.size = len(members)
+        self._places = {member: place for place, member in enumerate(members)} if id else None
+        self.rank = self.rank_of(own)
+        self.collectives_started = self.collectives_finished = 0
+
+    def rank_of(self, member: int) -> int:
+        return member if self._places is None else self._places[member]
+
+
+class Flow:
+    """The credit for the frames to and from one peer. Each channel has a flow of its own."""
+
+    def __init__(self, id: int) -> None:
+        self.id = id  # the channel's tag, or 0
+        self.window = CHANNEL_WINDOW if id else WINDOW
+        self.credit = self.window  # what this rank may still send
+        self.backlog: OrderedDict[Request, None] = OrderedDict()
+        self.asked_for: Request | None = None  # a send that needs more than the window
+        self.owed = 0  # what the peer may have back
+        self.held = 0  # what it may not have back yet, as its messages are unclaimed
+        self.advance = 0  # what it was lent beyond the window
+
+
+class Peer:
+    """All that this rank knows of one other rank, or of itself as a destination."""
+
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        self.state = NEW
+        self.goodbye: Goodbye | None = None
+        self.roll_call: int | None = None  # its last answer
+        self.connection: Any = None  # the runtime's own
+        self.flow = Flow(0)
+        self.channel_flows: dict[int, Flow] = {}
+        self.channels_opened = 0
+
+        self.serial = 0
+        self.sending: dict[int, Request] = {}  # sends with payloads in flight, by serial
+        self.pulled: deque[Request] = deque()  # those whose turn on the pull lane has been set
+        self.free_lanes: list[int] = []
+        self.next_lane = FIRST_PAYLOAD_LANE
+
+        self.posted: dict[Key, OrderedDict[Request, None]] = {}
+        self.unexpected: dict[Key, deque[Message]] = {}
+        self.offered: dict[Key, Message] = {}  # the messages behind such a one wait for its fate
+        self.receiving: dict[Message, None] = {}  # messages with payloads still to come
+        self.finished_lanes: list[int] = []  # to go back with the next credit
+
+    def move(self, state: str) -> None:
+        if state not in PEER_MOVES[self.state]:
+            raise IllegalMove(f"a peer cannot go from {self.state} to {state}")
+        self.state = state
+
+    def flow_of(self, tag: int) -> Flow:
+        if tag < FIRST_CHANNEL_TAG:
+            return self.flow
+        if tag not in self.channel_flows:
+            self.channel_flows[tag] = Flow(tag)
+        return self.channel_flows[tag]
+
+
+class Slot:
+    """One message's GPU payloads on one side, and their place in the GPU order."""
+
+    peer: Peer
+    serial: int
+
+    def __init__(self, sending: bool, nbytes: int) -> None:
+        self.sending = sending
+        self.nbytes = nbytes
+        self.owner: Request | Message | None = None
+        self.stamp = 0  # 0 while declined
+        self.agreed = False
+        self.gated = False
+        self.answers_next = False  # whether it must propose a stamp once its gate opens
+
+
+class Request:
+    """A send, a receive or anything else that a caller waits for."""
+
+    def __init__(self, group: Group, tag: int) -> None:
+        self.group = group
+        self.key: Key = (group.id, tag)
+        self.peer: Peer | None = None  # None for a receive from any rank, until it is matched
+        self.state = NEW
+        self.finished = False
+        self.error: BaseException | None = None
+        self.observed = False  # whether its end is reported as an action
+
+        self.cost = 0  # a send's frame, in credit; 0 until the frame is ready
+        self.host_bytes = 0  # its host payloads
+        self.slot: Slot | None = None  # its GPU payloads
+        self.snapshot = False  # whether those are a copy, so that the caller need not wait
+        self.serial = self.stamp = 0
+        self.lane = PULL_LANE
+        self.parts = 0  # host and GPU, as far as they are still in flight
+
+        self.order = 0  # a receive's place among the posted ones
+        self.message: Message | None = None
+
+    def move(self, state: str) -> None:
+        if state not in REQUEST_MOVES[self.state]:
+            raise IllegalMove(f"a request cannot go from {self.state} to {state}")
+        self.state = state
+
+
+class Message:
+    """A message that has arrived, though perhaps without its payloads."""
+
+    def __init__(self, peer: Peer, envelope: Envelope) -> None:
+        self.peer = peer
+        self.envelope = envelope
+        self.flow = peer.flow_of(envelope.key[1])
+        self.cost = envelope.length + OVERHEAD
+        self.parts = 0  # host and GPU payloads, as far as they are still to come
+        if envelope.serial:
+            self.parts = bool(envelope.host_sizes) + bool(envelope.gpu_sizes)
+        self.room: Any = None  # the runtime's memory for the payloads, once they are on their way
+        self.receive: Request | None = None
+        self.credited = False  # whether its credit is on its way back
+        self.admitted = False  # whether it counts towards the budget
+        self.may_park = True
+        self.arrived = 0.0
+        self.order = 0
+
+    def size(self) -> int:
+        return self.cost + self.envelope.payload_bytes

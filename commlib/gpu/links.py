@@ -1,0 +1,312 @@
+"""A rank's NCCL-like links: the thread that launches transfers, and the watch on queued work."""
+
+from __future__ import annotations
+
+import ctypes
+import logging
+import os
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import takewhile
+from queue import SimpleQueue
+from time import monotonic
+
+from commlib.arrays import runtime_named
+from commlib.arrays.runtime import Event
+from commlib.core.gpu_order import OPEN_ENDED
+from commlib.core.state import Slot
+from commlib.errors import CommError, CommTimeout, PeerError
+from commlib.gpu.card import Card, relaxed_capture
+from commlib.gpu.streams import CallStreams
+from commlib.interrupts import is_interrupt, reraise_interrupt
+from commlib.protocol import DeviceLink, DeviceTransport, Span
+from commlib.runtime.engine import local_failure
+
+_CLOSE_SECONDS = 3.0  # NCCL's destroy may wait for ranks that are still at work
+_CHECK_SECONDS = 0.05
+_GOODBYE_SECONDS = 0.5  # for the peers to be told, before the process ends
+
+
+class GpuTransfer(Slot):
+    """One message's GPU payloads, which may move once the `ready` events are done."""
+
+    def __init__(self, sending: bool, spans: Sequence[Span], ready: list[Event]) -> None:
+        super().__init__(sending, sum(span.nbytes for span in spans))
+        self.spans, self.ready = spans, ready
+        self.event: Event | None = None  # follows the transfer, once it is launched
+        self.streams: CallStreams | None = None  # the sender's
+        self.watch: Watch | None = None
+
+
+@dataclass(eq=False)
+class Watch:
+    """Work on a link, from the call that queues it until the GPU has finished it."""
+
+    what: str
+    peers: Collection[int]
+    link: DeviceLink
+    deadline: float
+    memory: object
+    handed_over: bool = False  # whether the program has been given its data, in stream order
+    event: Event | None = None
+    open_ended: bool = False
+
+
+class Links:
+    def __init__(self, card: Card, exit_on_failure: bool) -> None:
+        self._card, self._engine = card, card.engine
+        self._exit_on_failure = exit_on_failure
+        self._order = card.engine.core.gpu_order
+        self._order.open_ended = self._open_ended
+        self.transport: DeviceTransport | None = None
+        self.open: list[DeviceLink] = []  # the first carries messages
+        self.watches: list[Watch] = []
+        self.spoilt = False  # whether a failure cut off data that had been handed over
+        self._graphs: list[Watch] = []  # captured calls, which may be replaying at any time
+        self._side_streams: dict[DeviceLink, int] = {}
+        self._launches: SimpleQueue[GpuTransfer | None] = SimpleQueue()
+        self._launching: list[GpuTransfer] = []  # in order
+        self._calling: dict[DeviceLink, threading.Lock] = {}  # NCCL allows one thread at a time
+        self._next_check = 0.0
+        self._aborting: list[threading.Thread] = []
+
+    def attach(self, transport: DeviceTransport, link: DeviceLink, stream: int | None) -> None:
+        card, runtime = self._card, runtime_named(transport.runtime)
+        card.stream = runtime.new_stream(card.own_device()) if stream is None else stream
+        self.open.append(link)
+        self.transport, card.runtime, self._engine.gpu_in_use = transport, runtime, True
+        threading.Thread(target=self._launch_all, name="commlib-gpu", daemon=True).start()
+
+    def stream_beside(self, link: DeviceLink) -> int:
+        """Each link has its own, as ranks may start two groups' collectives in either order."""
+        if link not in self._side_streams:
+            assert self._card.runtime is not None
+            self._side_streams[link] = self._card.runtime.new_stream(self._card.own_device())
+        return self._side_streams[link]
+
+    def _watch(self, what: str, peers: Collection[int], link: DeviceLink, memory: object) -> Watch:
+        watch = Watch(what, peers, link, monotonic() + self._engine.timeout, memory)
+        self.watches.append(watch)
+        return watch
+
+    def launch(self, slot: GpuTransfer) -> None:
+        what = f"a GPU transfer {'to' if slot.sending else 'from'} rank {slot.peer.rank}"
+        slot.watch = self._watch(what, (slot.peer.rank,), self.open[0], slot.spans)
+        self._launching.append(slot)
+        self._launches.put(slot)
+
+    def _open_ended(self) -> bool:
+        return bool(self._graphs or (self.watches and any(w.open_ended for w in self.watches)))
+
+    def _launch_all(self) -> None:
+        """Runs on a thread of its own, as a cold call blocks until the peer calls."""
+        self._card.prepare_thread()
+        engine, batch = self._engine, []
+        while (slot := self._launches.get()) is not None and engine.core.failure is None:
+            batch.append(slot)
+            # A send to this rank itself waits for its receive, which is next in the order.
+            if not (slot.sending and slot.peer.rank == engine.rank):
+                try:
+                    self._enqueue(batch)
+                except Exception as error:
+                    assert slot.watch is not None
+                    engine.fail(PeerError(f"{slot.watch.what} failed: {error}"))
+                    return
+                batch.clear()
+            del slot
+
+    def _enqueue(self, batch: list[GpuTransfer]) -> None:
+        card, last = self._card, batch[-1]
+        runtime, device, stream = card.runtime, card.own_device(), card.stream
+        assert runtime is not None
+        for slot in batch:
+            for event in slot.ready:
+                event.hold(stream)
+        with runtime.using(device, stream):
+            if len(batch) > 1:
+                for source, target in zip(batch[0].spans, last.spans):
+                    runtime.assign(runtime.alias(target), runtime.alias(source))
+            else:
+                spans = [(last.peer.rank, span) for span in last.spans]
+                sends, receives = (spans, []) if last.sending else ([], spans)
+                self.open[0].exchange(sends, receives, stream)
+        event = runtime.record(device, stream)
+        for slot in batch:
+            assert slot.watch is not None
+            slot.spans = []
+            slot.event = slot.watch.event = event
+
+    @contextmanager
+    def calling(
+        self,
+        link: DeviceLink,
+        what: str,
+        peers: Collection[int],
+        streams: CallStreams,
+        memory: object,
+        horizon: int = OPEN_ENDED,
+    ) -> Iterator[int]:
+        """Gives the stream for a call that the caller's own thread makes on a link.
+
+        `horizon` comes from the collective's agreement, if it had one.
+        """
+        engine, card, capturing = self._engine, self._card, streams.capturing()
+
+        def begin() -> Watch:
+            if capturing:
+                self._graphs.append(Watch(f"{what}, in a CUDA graph,", peers, link, 0, memory))
+                card.captured.append(memory)
+                return self._graphs[-1]
+            watch = self._watch(what, peers, link, memory)
+            watch.open_ended = horizon == OPEN_ENDED
+            if not watch.open_ended:
+                self._order.advance_to(horizon)
+            return watch
+
+        def hand_over() -> None:
+            watch.handed_over = engine.core.failure is None
+
+        engine.check()
+        watch = engine.change(begin)
+        engine.wake()
+        try:
+            with self._calling.setdefault(link, threading.Lock()), streams.joined() as stream:
+                engine.check()
+                yield stream
+                if not capturing:
+                    assert card.runtime is not None
+                    watch.event = card.runtime.record(card.own_device(), stream)
+        except BaseException as error:
+            if is_interrupt(error) or isinstance(error, MemoryError):
+                engine.fail(local_failure(engine.rank, what, error))
+                raise
+            engine.fail(PeerError(f"rank {engine.rank}: {what} failed on the GPU: {error}"))
+        engine.inspect(hand_over)
+        engine.check()
+
+    def is_busy(self) -> bool:
+        waiting = self._launching or self._order.gated
+        return bool(self.watches or self._card.kept or self._graphs or waiting)
+
+    def _drop_finished(self, now: float) -> None:
+        """Raises if a link has failed, and then drops nothing."""
+        unfinished: list[Watch] = []
+        occupied: set[DeviceLink] = set()  # a link's work ends in order
+        for watch in self.watches:
+            if watch.link in occupied or watch.event is None or not watch.event.done():
+                occupied.add(watch.link)
+                unfinished.append(watch)
+        # A failed transfer may end early, so it must be checked when it ends, too.
+        if now >= self._next_check or len(unfinished) < len(self.watches):
+            self._next_check = now + _CHECK_SECONDS
+            for link in {watch.link for watch in self.watches + self._graphs}:
+                link.check()
+        self.watches = unfinished
+
+    def poll(self) -> None:
+        """Reports what has been launched or is ready, and frees what the GPU has finished with."""
+        engine, now = self._engine, monotonic()
+        try:
+            with relaxed_capture():  # a call that is refused during capture polls too
+                self._card.free_finished()
+                self._drop_finished(now)
+                ready = [slot for slot in self._order.gated if _is_ready(slot)]
+        except Exception as error:
+            reraise_interrupt(error)
+            what = next((watch.what for watch in self.watches + self._graphs), "a copy")
+            engine.fail(PeerError(f"rank {engine.rank}: {what} failed on the GPU: {error}"))
+            return
+        if engine.core.failure is not None:
+            return
+        if ready or (self._launching and self._launching[0].event is not None):
+            engine.change(self._report, ready)
+        if self.watches and now > self.watches[0].deadline:
+            text = f"{self.watches[0].what} was still unfinished on the GPU"
+            engine.fail(CommTimeout(f"rank {engine.rank}: {text} after {engine.timeout:g} s"))
+
+    def _report(self, ready: list[Slot]) -> None:
+        for slot in ready:
+            self._order.open_gate(slot)
+        launched = list(takewhile(lambda slot: slot.event is not None, self._launching))
+        del self._launching[: len(launched)]
+        for slot in launched:
+            self._engine.core.launched(slot)
+
+    def abort(self, error: CommError) -> None:
+        """Frees stuck streams, which leaves the data that they were waiting for undefined."""
+        self._launches.put(None)
+        self._order.gated.clear()
+        self._launching = []
+        if not self.open:
+            return
+        with suppress(Exception), relaxed_capture():
+            self._drop_finished(monotonic())  # what has arrived is good
+        self.spoilt = any(watch.handed_over for watch in self.watches + self._graphs)
+        for watch in self.watches:
+            self._card.keep([watch.event] if watch.event else [], watch.memory)
+        self._card.captured.append([watch for watch in self.watches if watch.event is None])
+        self.watches, self._graphs = [], []
+        links, self.open = self.open, []
+        if self.spoilt:
+            error.args = (f"{error}. GPU data that this rank has received since is undefined.",)
+            logging.getLogger("commlib").error("commlib: %s: %s", type(error).__name__, error)
+            if self._exit_on_failure:
+                _never_free(links)  # so the streams stay stuck, and nothing reads that data
+                threading.Timer(_GOODBYE_SECONDS, os._exit, [1]).start()
+                return
+        # All at once, since one link's abort waits for the kernels that are stuck in another.
+        self._aborting = [t for link in links for t in _in_background([link.abort])]
+
+    def close(self, links: Sequence[DeviceLink]) -> None:
+        def forget() -> list[DeviceLink]:
+            still_open = [link for link in links if link in self.open]
+            self.open = [link for link in self.open if link not in still_open]
+            self._graphs = [watch for watch in self._graphs if watch.link not in still_open]
+            return still_open
+
+        closing = self._engine.inspect(forget)
+        for link in closing:
+            self._side_streams.pop(link, None)
+            self._calling.pop(link, None)
+        if closing:
+            _join(_in_background([link.close for link in closing]))
+
+    def shut_down(self) -> None:
+        self._launches.put(None)
+        self.close(self.open)
+        _join(self._aborting)
+        for watch in self.watches:
+            if watch.event is not None:
+                self._card.keep([watch.event], watch.memory)
+
+
+def _is_ready(slot: Slot) -> bool:
+    assert isinstance(slot, GpuTransfer)
+    return all(event.done() for event in slot.ready)
+
+
+def _never_free(thing: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
+def _in_background(calls: Sequence[Callable[[], None]]) -> list[threading.Thread]:
+    def run() -> None:
+        for call in calls:
+            with suppress(Exception):  # the link is being given up either way
+                call()
+
+    thread = threading.Thread(target=run, name="commlib-gpu-close", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # some Python versions start no threads at exit, which frees the link too
+        _never_free(calls)  # its destructor could block
+        return []
+    return [thread]
+
+
+def _join(threads: Sequence[threading.Thread]) -> None:
+    end = monotonic() + _CLOSE_SECONDS
+    for thread in threads:
+        thread.join(max(end - monotonic(), 0))

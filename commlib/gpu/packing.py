@@ -1,0 +1,109 @@
+"""Packs a message that has GPU arrays: they stay on the GPU, or are staged in pinned memory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from commlib.arrays.adapter import Adapter
+from commlib.arrays.dtypes import Array, as_bytes
+from commlib.gpu.streams import CallStreams
+from commlib.protocol import Span
+from commlib.wire.layout import Leaf
+from commlib.wire.packing import PackedMessage
+from commlib.wire.tree import Flat
+
+
+def adapter_of(leaf: Leaf) -> Adapter:
+    assert leaf.adapter is not None
+    return leaf.adapter
+
+
+def download(adapter: Adapter, array: Any, streams: CallStreams) -> Array:
+    """Gives a GPU array's bytes on the host. They are there once the streams have caught up."""
+    runtime = adapter.runtime(None)
+    if runtime is None:
+        return as_bytes(adapter.read(array))
+    with streams.on(runtime, adapter.device_of(array)):
+        flat = runtime.flat(adapter.lower(array, runtime))
+        pinned = runtime.pinned(array.nbytes)
+        if len(pinned):
+            runtime.download(flat, pinned)
+    return pinned
+
+
+def enter_streams(flat: Flat, streams: CallStreams) -> bool:
+    """Notes the streams of a message's GPU arrays. True if it has some, and they can travel there."""
+    direct = flat.on_gpu and streams.direct is not None
+    for leaf, array in zip(flat.leaves, flat.arrays) if flat.on_gpu else ():
+        if leaf.format.on_gpu:
+            adapter = adapter_of(leaf)
+            device = adapter.device_of(array)
+            direct = direct and device == streams.card.device()
+            if (runtime := adapter.runtime(streams.direct)) is not None:
+                streams.use(runtime, device)
+    return direct
+
+
+class GpuPackedMessage(PackedMessage):
+    """With `snapshot`, the GPU payloads are copies, so that the caller may change its arrays."""
+
+    def __init__(
+        self,
+        flat: Flat,
+        streams: CallStreams,
+        name: str | None,
+        snapshot: bool = False,
+        agreed: bool = False,
+    ) -> None:
+        """`name` is the call's, if a CUDA graph cannot capture it."""
+        self._streams = streams
+        layout = flat.layout(enter_streams(flat, streams))
+        if name is not None:
+            streams.refuse_capture(name)
+        super().__init__(flat, layout, streams.card.engine.limit, agreed)
+        if not layout.gpu_sizes:
+            self.staging = streams.record()
+            streams.keep(flat.arrays, self.small, self.large)
+        copied: list[Any] = []
+        self.spans = [self._span(flat, group, snapshot, copied) for group in layout.gpu_groups]
+        if copied:
+            streams.keep(copied)  # their allocator may know nothing of the stream that copies them
+
+    def small_bytes(self, leaf: Leaf, array: Any) -> Any:
+        if not leaf.nbytes:
+            return b""
+        if leaf.format.on_gpu:
+            return self.large_bytes(leaf, array)
+        return PackedMessage.small_bytes(self, leaf, array)
+
+    def large_bytes(self, leaf: Leaf, array: Any) -> memoryview:
+        if leaf.format.on_gpu:
+            return download(adapter_of(leaf), array, self._streams).data
+        return PackedMessage.large_bytes(self, leaf, array)
+
+    def _span(self, flat: Flat, group: list[int], snapshot: bool, copied: list[Any]) -> Span:
+        """Gives the arrays back to back. Those that it does not show in place go into `copied`."""
+        adapter = adapter_of(flat.leaves[group[0]])
+        runtime = self._streams.runtime_for(adapter)
+        with self._streams.on(runtime, adapter.device_of(flat.arrays[group[0]])):
+            arrays = [adapter.lower(flat.arrays[index], runtime) for index in group]
+            flats = [runtime.flat(array) for array in arrays]
+            in_place = len(arrays) == 1 and runtime.is_flat(arrays[0])
+            if snapshot or not in_place:
+                copied += arrays
+            if len(flats) > 1:
+                return runtime.span(runtime.xp.concatenate(flats))
+            return runtime.span(runtime.copy(flats[0]) if snapshot and in_place else flats[0])
+
+
+def pack_now(
+    flat: Flat, streams: CallStreams, name: str | None, agreed: bool = False
+) -> PackedMessage:
+    """Packs any message, and waits until its host bytes can be read."""
+    if not flat.on_gpu:
+        return PackedMessage(flat, flat.layout(False), streams.card.engine.limit, agreed)
+    packed = GpuPackedMessage(flat, streams, name, False, agreed)
+    if packed.staging:
+        streams.card.catch_up(packed.staging)
+        packed.staging = ()
+    return packed

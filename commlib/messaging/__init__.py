@@ -1,1 +1,0 @@
-"""Messages over any backend: matching, flow control, requests, deadlines and channels."""

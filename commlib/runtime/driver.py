@@ -1,0 +1,439 @@
+"""Joins the protocol to a transport: it performs the one's actions and reports the other's events.
+
+Everything here runs under the engine's lock.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from commlib.core.actions import (
+    CHECK,
+    FAIL,
+    FINISHED,
+    GREET,
+    LAUNCH,
+    RECEIVE_PAYLOADS,
+    SEND_FRAME,
+    SEND_PAYLOADS,
+)
+from commlib.core.rank import Rank
+from commlib.core.state import DONE, LOST, OPEN, POSTED, Message, Peer
+from commlib.errors import CommError, PeerError, ProtocolError
+from commlib.inprocess import Mailbox, ThreadBackend
+from commlib.protocol import Bytes, P2PBackend, Transfer
+from commlib.runtime.devices import Devices
+from commlib.runtime.operation import Operation
+from commlib.runtime.transport import (
+    SLOWEST_BYTES_PER_SECOND,
+    Connection,
+    Hellos,
+    PendingTransfers,
+    TransportError,
+    is_done,
+    reap,
+)
+from commlib.wire import frames
+from commlib.wire.frames import Envelope, Goodbye, control_frame, read_frame, set_route
+from commlib.wire.unpacking import memory_of
+
+_FRAMES_PER_POLL = 64  # from one peer
+_NAMING_SECONDS = 1.0  # a native collective's error names no rank, but that rank's connection will
+
+ABANDONED: list[object] = []  # memory that a failed transport may still touch
+
+
+class Driver:
+    gpu: Devices
+
+    def __init__(self, backend: P2PBackend, core: Rank, limit: int) -> None:
+        self.backend = backend
+        self.core = core
+        self.limit = limit
+        self.wakes: bool = getattr(backend, "idle_wakes", False)
+        self.changing = False  # whether an exception now would leave the state half changed
+        self.torn = False  # whether one has, so that the state cannot be trusted
+        self.progress = 0  # counts events, so that a waiter can tell that something has moved
+        self.deferred: dict[Operation, None] = {}  # those with work due that no caller stays for
+        self.awaited: dict[Callable[[Operation], None], Operation] = {}  # by asyncio tasks
+        self.active: list[Peer] = []  # the peers that have transfers to poll
+        self.natives: list[PendingTransfers] = []
+        self.natives_until = 0.0
+        self.hellos = Hellos(backend)
+        self._pending = core.actions.pending
+        self._native_fault: tuple[TransportError, float] | None = None
+
+    def connection(self, peer: Peer) -> Connection:
+        connection: Connection | None = peer.connection
+        if connection is None:
+            backend: Any = self.backend
+            if peer is self.core.own:
+                backend = ThreadBackend(peer.rank, [Mailbox()] * (peer.rank + 1))
+            connection = peer.connection = Connection(backend, peer.rank)
+            if peer is self.core.own:
+                self.active.append(peer)
+        return connection
+
+    def commit(self) -> None:
+        """Performs the actions that the last events have caused, and so ends a change."""
+        pending, position = self._pending, 0
+        while position < len(pending):
+            kind, peer, subject = pending[position]
+            position += 1
+            if peer is None or kind is CHECK:
+                self._notice(kind, subject)
+            elif peer.state is not LOST:
+                try:
+                    self._perform(kind, peer, subject)
+                except TransportError as error:
+                    self.blame(peer, error)
+        del pending[:]
+        self.progress += 1
+        self.changing = False
+
+    def commit_quietly(self) -> None:
+        """Ends a change that counts as progress only if it has caused an action."""
+        if self._pending:
+            self.commit()
+        self.changing = False
+
+    def recover(self, error: CommError) -> None:
+        """Fails the communicator, whose state is half changed, and gets its goodbyes out."""
+        self.torn = True
+        self._pending[:] = [action for action in self._pending if isinstance(action[2], Goodbye)]
+        self.core.failure = self.core.failure or error
+        self.core.actions.add(FAIL, None, self.core.failure)
+        self.core.tell_failure()
+        self.commit()
+
+    def _notice(self, kind: str, subject: Any) -> None:
+        if kind is FAIL:
+            self.gpu.abort(subject)
+            for observer, operation in list(self.awaited.items()):
+                observer(operation)
+            return
+        operation = subject
+        if kind is FINISHED:
+            for observer in operation.observers:
+                observer(operation)
+            if operation.fills_out and operation.state is DONE:
+                self.deferred[operation] = None
+        elif not operation.blocking:
+            self.deferred[operation] = None
+
+    def _perform(self, kind: str, peer: Peer, subject: Any) -> None:
+        core, connection = self.core, self.connection(peer)
+        if kind is GREET:
+            self.hellos.send(connection, None)
+            self._start_listening(peer, connection)
+        elif core.failure is not None and not isinstance(subject, Goodbye):
+            pass
+        elif kind is SEND_FRAME:
+            self._send_message(peer, connection, subject)
+        elif kind is SEND_PAYLOADS:
+            connection.send_payloads(subject, subject.lane, subject.packed.host_payloads())
+        elif kind is RECEIVE_PAYLOADS:
+            buffers = [memory_of(buffer) for buffer in subject.room.host]
+            connection.receive_payloads(subject, subject.envelope.lane, buffers)
+            self._activate(peer)
+        elif kind is LAUNCH:
+            self.gpu.launch(subject)
+        elif peer is core.own:
+            core.hear(peer, subject)
+        elif connection.greeted:
+            connection.send_frame(control_frame(subject))
+            self._activate(peer)
+        else:
+            self.hellos.send(connection, subject)
+
+    def _send_message(self, peer: Peer, connection: Connection, send: Operation) -> None:
+        frame = send.frame
+        assert frame is not None and send.layout is not None
+        if send.serial:
+            set_route(frame, send.serial, send.stamp, send.lane)
+        if peer is self.core.own:
+            self._read(peer, frame)
+        else:
+            connection.send_frame(frame)
+        send.frame = None
+        send.counts.messages_sent += 1
+        send.counts.bytes_sent += send.layout.nbytes
+        self.core.sender.frame_sent(send)
+        if connection.arrival is None and connection.listening and not send.serial:
+            connection.listen()  # while the frame is on its way, so that it delays no reply
+
+    def _start_listening(self, peer: Peer, connection: Connection) -> None:
+        if peer.goodbye is None:
+            connection.listening = True
+            self._activate(peer)
+
+    def _activate(self, peer: Peer) -> None:
+        connection: Connection = peer.connection
+        if not connection.polled and peer is not self.core.own:
+            self.active.append(peer)
+            connection.polled = True
+
+    def blame(self, peer: Peer | None, error: TransportError) -> None:
+        core = self.core
+        self.changing = True
+        if error.local:
+            core.fail(CommError(f"rank {core.rank}: its transport has run out: {error.detail}"))
+            return
+        who = "a peer" if peer is None else f"rank {peer.rank}"
+        death = PeerError(f"{who} died or cannot be reached from rank {core.rank} ({error.detail})")
+        if peer is None:
+            core.fail(death)
+        else:
+            core.lose(peer, death)
+
+    def refuse(self, peer: Peer | None, error: ProtocolError) -> None:
+        """Fails the communicator, as a peer has sent something invalid."""
+        who = "a peer" if peer is None else f"rank {peer.rank}"
+        self.core.fail(ProtocolError(f"rank {self.core.rank} <- {who}: {error}"))
+
+    def _read(self, peer: Peer, data: Bytes) -> None:
+        core = self.core
+        frame = read_frame(data, self.limit, core.size)
+        if type(frame) is not Envelope:
+            core.hear(peer, frame)  # type: ignore[arg-type]
+            peer.connection.listening = peer.goodbye is None
+        elif core.failure is None:
+            envelope: Envelope = frame
+            core.receiver.arrive(peer, envelope, monotonic() if envelope.serial else 0.0)
+
+    def poll_peer(self, peer: Peer, awaited: Operation | None) -> None:
+        """Reads the peer's frames, up to the one that matches `awaited`, and moves its payloads."""
+        connection: Connection | None = peer.connection
+        if connection is None or peer.state is LOST:
+            return
+        unmatched = awaited is not None and awaited.state is POSTED
+        try:
+            for _ in range(_FRAMES_PER_POLL):
+                if not (connection.listening and self._poll_frame(peer, connection)):
+                    break
+                if unmatched and awaited is not None and awaited.state is not POSTED:
+                    return
+            if (connection.outgoing or connection.incoming) and self.core.failure is None:
+                self._poll_payloads(connection)
+        except TransportError as error:
+            self.blame(peer, error)
+            self.commit()
+        except ProtocolError as error:
+            self.refuse(peer, error)
+            connection.listening = False
+            self.commit()
+
+    def _poll_frame(self, peer: Peer, connection: Connection) -> bool:
+        if connection.arrival is None:
+            self.changing = True
+            connection.listen()
+            self.changing = False
+        assert connection.arrival is not None
+        if not is_done(connection.arrival):
+            return False
+        self.changing = True
+        frame = connection.take_frame(self.limit, self.core.size)
+        if frame is not None:
+            self._read(peer, frame)
+        self.commit()
+        return peer.state is not LOST
+
+    def _poll_payloads(self, connection: Connection) -> None:
+        for pending in connection.outgoing[:]:
+            if self.core.failure is None and reap(pending.transfers):
+                self.changing = True
+                connection.seal(pending)
+                self.core.sender.part_sent(pending.owner, True)
+                pending.owner.packed = None
+                self.commit()
+        while connection.incoming and self.core.failure is None:
+            pending = connection.incoming[0]
+            if not reap(pending.transfers):
+                break
+            self.changing = True
+            connection.incoming.popleft()
+            message: Message = pending.owner
+            self.core.receiver.part_received(message, True)
+            self.commit()
+
+    def poll_all(self, awaited: Operation | None, hurried: bool) -> None:
+        """Polls everything. A `hurried` caller leaves finished sends for later."""
+        core = self.core
+        if self.hellos.unheard or self.hellos.sending:
+            self._poll_hellos()
+        parted = False
+        for peer in self.active:
+            self.poll_peer(peer, awaited)
+            connection: Connection = peer.connection
+            if peer.state is not OPEN:
+                parted = True
+            elif hurried:
+                continue
+            if connection.sending and peer.state is not LOST:
+                self._reap_sends(peer, connection)
+        if parted:
+            self._drop_idle_peers()
+        if self.natives and core.failure is None:
+            self._poll_natives()
+        if core.unanswered:
+            self.changing = True
+            core.answer_goodbyes(self.gpu.peers_in_use())
+            self.commit_quietly()
+
+    def _reap_sends(self, peer: Peer, connection: Connection) -> None:
+        try:
+            reap(connection.sending)
+        except TransportError as error:
+            self.blame(peer, error)
+            self.commit()
+
+    def _drop_idle_peers(self) -> None:
+        self.changing = True
+        for peer in self.active:
+            peer.connection.polled = peer.state is OPEN or not (
+                peer.state is LOST or peer.connection.is_idle()
+            )
+        self.active = [peer for peer in self.active if peer.connection.polled]
+        self.changing = False
+
+    def _poll_hellos(self) -> None:
+        hellos = self.hellos
+        while hellos.sending:
+            rank, transfer = hellos.sending[0]
+            try:
+                if self.core.peers[rank].state is not LOST and not is_done(transfer):
+                    break
+            except TransportError as error:
+                self.blame(self.core.peers[rank], error)
+                self.commit()
+            hellos.sending.popleft()
+            self.progress += 1
+        try:
+            while hellos.unheard:
+                if hellos.arrival is None:
+                    self.changing = True
+                    hellos.listen()
+                    self.changing = False
+                assert hellos.arrival is not None
+                if not is_done(hellos.arrival):
+                    return
+                self.changing = True
+                self._read_hello(hellos.take())
+                self.commit()
+            return
+        except TransportError as error:
+            self.blame(None, error)
+        except ProtocolError as error:
+            self.refuse(None, error)
+        hellos.unheard = 0
+        self.commit()
+
+    def _read_hello(self, data: memoryview) -> None:
+        core = self.core
+        rank, version, goodbye = frames.read_hello(data)
+        if rank >= core.size or rank == core.rank or self.connection(core.peer(rank)).heard:
+            raise ProtocolError(f"a hello names rank {rank}, which cannot have sent it")
+        peer = core.peer(rank)
+        connection = self.connection(peer)
+        connection.heard = True
+        if version != frames.VERSION:
+            core.contact(rank)  # so that it finds out too
+            self.commit()
+            self.changing = True
+            text = f"rank {rank} speaks wire version {version} but rank {core.rank} speaks"
+            advice = "install the same commlib everywhere"
+            core.lose(peer, ProtocolError(f"{text} {frames.VERSION}; {advice}"))
+        elif peer.state is LOST:
+            pass
+        elif goodbye is None:
+            core.contact(rank)
+            self._start_listening(peer, connection)
+        else:
+            core.hear(peer, goodbye)
+            connection.listening = False
+
+    def add_native(self, operation: Operation, transfer: Transfer, nbytes: int) -> None:
+        pending = PendingTransfers(operation, 0)
+        pending.transfers.append(transfer)
+        self.natives.append(pending)
+        self.natives_until = (
+            max(self.natives_until, monotonic()) + nbytes / SLOWEST_BYTES_PER_SECOND
+        )
+
+    def _poll_natives(self) -> None:
+        if self._native_fault is not None:
+            error, deadline = self._native_fault
+            if error.local or monotonic() > deadline:
+                self.blame(None, error)
+                self.commit()
+            return
+        while self.natives:
+            pending = self.natives[0]
+            try:
+                if not reap(pending.transfers):
+                    return
+            except TransportError as fault:
+                self._native_fault = fault, monotonic() + _NAMING_SECONDS
+                return
+            self.changing = True
+            del self.natives[0]
+            self.core.actions.finish(pending.owner, DONE, None)
+            self.commit()
+
+    def busy_until(self) -> float:
+        """Gives the time until which payloads are likely to be moving, or 0 if there are none."""
+        until = self.natives_until if self.natives else 0.0
+        for peer in self.active:
+            connection: Connection = peer.connection
+            if connection.outgoing or connection.incoming:
+                until = max(until, connection.busy_until)
+        return until
+
+    def is_receiving(self) -> bool:
+        return any([peer.connection.incoming for peer in self.active])
+
+    def has_parted(self) -> bool:
+        """True once every peer has said goodbye, and no transfer is left."""
+        core = self.core
+        if self.hellos.sending or len(core.departures.gone) + core.lost < core.size - 1:
+            return False
+        if core.failure is None and core.receiver.discards:
+            return False
+        return not self.unparted()
+
+    def unparted(self) -> list[int]:
+        return [rank for rank, peer in self.core.peers.items() if not self._has_parted(peer)]
+
+    def _has_parted(self, peer: Peer) -> bool:
+        connection = self.connection(peer)
+        if peer.state is LOST or peer is self.core.own:
+            return True
+        if peer.goodbye is None or not connection.heard or connection.sending:
+            return False
+        return self.core.failure is not None or connection.is_idle()
+
+    def stop(self) -> None:
+        """Makes sure that nothing calls the transport again."""
+        self.hellos.unheard, self.active, self.natives = 0, [], []
+        self.hellos.sending = deque()
+        self.core.unanswered.clear()
+        for peer in self.core.peers.values():
+            if peer.state is not LOST:
+                peer.move(LOST)
+
+    def shut_down(self) -> None:
+        """Frees the transport, or gives it up if it may still hold anything."""
+        core = self.core
+        clean = core.failure is None and not core.lost
+        if not clean:
+            connections = [peer.connection for peer in core.peers.values() if peer.connection]
+            memory = [connection.memory() for connection in connections]
+            ABANDONED.append((self.hellos.memory(), self.natives, memory))
+        self.stop()
+        if clean:
+            self.backend.close()
+        else:
+            self.backend.abort(str(core.failure or "closed with transfers in flight"))

@@ -1,0 +1,225 @@
+"""Every call into a backend's transfers, and the one place where its errors are told apart."""
+
+from __future__ import annotations
+
+import mmap
+import re
+from collections import deque
+from collections.abc import Iterator
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from commlib.errors import CommError, PeerError
+from commlib.interrupts import reraise_interrupt
+from commlib.protocol import ANY_SOURCE, MAX_TRANSFER, Bytes, P2PBackend, Transfer
+from commlib.wire.frames import (
+    FRAME_BYTES,
+    FRAME_LANE,
+    HELLO_BYTES,
+    HELLO_LANE,
+    OVERFLOW_LANE,
+    PREFIX_BYTES,
+    Goodbye,
+    check_size,
+    frame_length,
+    hello,
+    unpack_prefix,
+)
+
+_SEAL = b"S"
+_UNASKED_SENDS = 16
+_TINY = 4096  # keeping a larger frame for long costs more than asking whether it has gone
+_FRAME_SLACK = 1024  # what a frame holds beyond the bytes that count towards the limit
+SLOWEST_BYTES_PER_SECOND = 5e8  # some transports move data only while both sides poll
+_RAN_OUT = re.compile(
+    r"too many|out of (memory|resources?)|(cannot|unable to) allocate|can't start new thread|"
+    r"no (buffer )?space|ERR_NO_MEM|ERR_OUT_OF_RESOURCE",
+    re.IGNORECASE,
+)
+
+
+class TransportError(Exception):
+    """A backend's own call raised. Unless it is `local`, the peer is to blame."""
+
+    def __init__(self, error: Exception) -> None:
+        reraise_interrupt(error)
+        self.detail = f"{type(error).__name__}: {error}"
+        self.local = bool(
+            isinstance(error, MemoryError)
+            or (isinstance(error, CommError) and not isinstance(error, PeerError))
+            or _RAN_OUT.search(self.detail)
+        )
+
+
+def is_done(transfer: Transfer) -> bool:
+    try:
+        return transfer.done()
+    except Exception as error:
+        raise TransportError(error) from error
+
+
+def reap(transfers: deque[Transfer]) -> bool:
+    """Drops the finished transfers from the front. True if none is left."""
+    while transfers:
+        if not is_done(transfers[0]):
+            return False
+        transfers.popleft()
+    return True
+
+
+def pieces(data: memoryview) -> Iterator[memoryview]:
+    for start in range(0, len(data), MAX_TRANSFER):
+        yield data[start : start + MAX_TRANSFER]
+
+
+class PendingTransfers:
+    """The transfers of one message's host payloads, or of one native collective."""
+
+    def __init__(self, owner: Any, lane: int) -> None:
+        self.owner = owner
+        self.lane = lane
+        self.transfers: deque[Transfer] = deque()
+
+
+class Connection:
+    """The transfers to and from one peer.
+
+    A message's host payloads end in a *seal*: one byte that the sender posts only once the transport
+    has read them all. A sender that gives up posts none, so whatever it then writes into its arrays
+    is never handed over.
+    """
+
+    def __init__(self, backend: P2PBackend, rank: int) -> None:
+        self.rank = rank
+        self._isend, self._irecv = backend.isend, backend.irecv
+        self._wakes: bool = getattr(backend, "idle_wakes", False)
+        self.greeted = self.heard = False
+        self.listening = False  # whether more frames are to come
+        self.polled = False  # whether the driver lists it as active
+        self.arrival: Transfer | None = None  # the receive of the next frame, or of its overflow
+        self._buffer: Any = None
+        self._view: Any = None
+        self._long_frame: memoryview | None = None
+        self._overflow: deque[Transfer] = deque()
+        self.sending: deque[Transfer] = deque()  # frames and seals
+        self.outgoing: list[PendingTransfers] = []  # which end in any order
+        self.incoming: deque[PendingTransfers] = deque()  # which end without this rank's help
+        self.busy_until = 0.0
+
+    def isend(self, data: Bytes, lane: int) -> Transfer:
+        try:
+            return self._isend(data, self.rank, lane)
+        except Exception as error:
+            raise TransportError(error) from error
+
+    def irecv(self, into: memoryview, lane: int) -> Transfer:
+        try:
+            return self._irecv(into, self.rank, lane)
+        except Exception as error:
+            raise TransportError(error) from error
+
+    def listen(self) -> None:
+        if self._buffer is None:
+            self._buffer = mmap.mmap(-1, FRAME_BYTES, mmap.MAP_PRIVATE)  # untouched until used
+            self._view = memoryview(self._buffer)
+        self.arrival = self.irecv(self._view, FRAME_LANE)
+
+    def take_frame(self, limit: int, ranks: int) -> Bytes | None:
+        """Gives the frame whose `arrival` is done, or None if more of it is to come."""
+        frame = self._long_frame
+        if frame is None:
+            length = frame_length(self._view)[0]
+            if length <= FRAME_BYTES:
+                self.arrival = None
+                return self._buffer[:length]  # type: ignore[no-any-return]
+            tag = unpack_prefix(self._view)[3]
+            check_size(length - PREFIX_BYTES - _FRAME_SLACK, tag, limit, ranks)
+            frame = self._long_frame = np.empty(length, np.uint8).data
+            frame[:FRAME_BYTES] = self._view
+            for piece in pieces(frame[FRAME_BYTES:]):
+                self._overflow.append(self.irecv(piece, OVERFLOW_LANE))
+        if self._overflow:
+            self.arrival = self._overflow.popleft()
+            return None
+        self.arrival = self._long_frame = None
+        return frame
+
+    def send_frame(self, frame: bytearray) -> None:
+        sending = self.sending
+        if len(frame) <= FRAME_BYTES:
+            sending.append(self.isend(frame, FRAME_LANE))
+        else:
+            # The head goes last, so that the peer never waits for a rest that was not posted.
+            view = memoryview(frame)
+            for piece in pieces(view[FRAME_BYTES:]):
+                sending.append(self.isend(piece, OVERFLOW_LANE))
+            sending.append(self.isend(view[:FRAME_BYTES], FRAME_LANE))
+        # Where asking about a send wakes a thread, it pays to ask about many at once.
+        if len(sending) > _UNASKED_SENDS or (len(frame) > _TINY and not self._wakes):
+            reap(sending)
+
+    def send_payloads(self, owner: Any, lane: int, payloads: list[memoryview]) -> None:
+        pending = PendingTransfers(owner, lane)
+        self.outgoing.append(pending)
+        for payload in payloads:
+            for start in range(0, len(payload), MAX_TRANSFER):
+                pending.transfers.append(self.isend(payload[start : start + MAX_TRANSFER], lane))
+            self.expect(len(payload))
+
+    def seal(self, pending: PendingTransfers) -> None:
+        self.sending.append(self.isend(_SEAL, pending.lane))
+        self.outgoing.remove(pending)
+        if len(self.sending) > _UNASKED_SENDS:
+            reap(self.sending)
+
+    def receive_payloads(self, owner: Any, lane: int, buffers: list[memoryview]) -> None:
+        pending = PendingTransfers(owner, lane)
+        self.incoming.append(pending)
+        for buffer in buffers:
+            for start in range(0, len(buffer), MAX_TRANSFER):
+                pending.transfers.append(self.irecv(buffer[start : start + MAX_TRANSFER], lane))
+            self.expect(len(buffer))
+        pending.transfers.append(self.irecv(memoryview(bytearray(len(_SEAL))), lane))
+
+    def expect(self, nbytes: int) -> None:
+        self.busy_until = max(self.busy_until, monotonic()) + nbytes / SLOWEST_BYTES_PER_SECOND
+
+    def memory(self) -> object:
+        """Gives all that the transport may still touch."""
+        frames = self._view, self.arrival, self._long_frame, self._overflow, self.sending
+        return frames, self.outgoing, self.incoming
+
+    def is_idle(self) -> bool:
+        return not (self.listening or self.sending or self.outgoing or self.incoming)
+
+
+class Hellos:
+    """First contact comes through one any-source receive, however large the world."""
+
+    def __init__(self, backend: P2PBackend) -> None:
+        self._backend = backend
+        self._buffer = np.empty(HELLO_BYTES, np.uint8).data
+        self.arrival: Transfer | None = None
+        self.unheard = backend.world_size - 1
+        self.sending: deque[tuple[int, Transfer]] = deque()  # by the peer's rank
+
+    def send(self, connection: Connection, goodbye: Goodbye | None) -> None:
+        frame = hello(self._backend.rank, goodbye)
+        connection.greeted = True
+        self.sending.append((connection.rank, connection.isend(frame, HELLO_LANE)))
+
+    def listen(self) -> None:
+        try:
+            self.arrival = self._backend.irecv(self._buffer, ANY_SOURCE, HELLO_LANE)
+        except Exception as error:
+            raise TransportError(error) from error
+
+    def memory(self) -> object:
+        return self._buffer, self.arrival, self.sending
+
+    def take(self) -> memoryview:
+        self.arrival = None
+        self.unheard -= 1
+        return self._buffer

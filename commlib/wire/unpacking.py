@@ -1,0 +1,199 @@
+"""Puts a message's arrays where they are wanted: in `out`, or in new host arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from numpy import ndarray
+
+from commlib.arrays import HOST, LOADED, adapter_named
+from commlib.arrays.adapter import Adapter, ArraySpec
+from commlib.arrays.dtypes import BYTE, Array, bytes_of
+from commlib.arrays.memory import AddressRanges, allocate
+from commlib.errors import ProtocolError, UnsupportedType
+from commlib.protocol import Span
+from commlib.wire import classes
+from commlib.wire.frames import Envelope
+from commlib.wire.layout import Layout, Leaf, WouldImport, read_header
+from commlib.wire.out_tree import OutTree, refill
+from commlib.wire.scalars import decode_scalars
+from commlib.wire.tree import build
+
+# Where one host payload lands. A memoryview is the memory of an array of `out`.
+HostBuffer = Array | memoryview
+
+
+def read_layout(
+    envelope: Envelope, agreed: Layout | None = None, may_import: bool = True
+) -> Layout:
+    """Reads a frame's header, unless one was agreed, and checks the frame against it."""
+    layout = read_header(envelope.header(), may_import) if agreed is None else agreed
+    fits = envelope.length - envelope.inline_start == layout.inline_bytes
+    if envelope.serial or layout.inline_bytes < layout.nbytes:
+        gpu_sizes = tuple(layout.gpu_sizes) if agreed is None else ()
+        fits = fits and envelope.host_sizes == tuple(layout.host_sizes)
+        fits = fits and envelope.gpu_sizes == gpu_sizes
+    if not fits:
+        raise ProtocolError("a frame's bytes do not match its header")
+    return layout
+
+
+def read_scalars(envelope: Envelope, layout: Layout) -> list[Any]:
+    count = layout.outline().scalar_count
+    if not count:
+        return []
+    return decode_scalars(envelope.frame[envelope.scalars_start : envelope.inline_start], count)
+
+
+def needs_gpu(
+    layout: Layout, out: OutTree | None, framework: str | None, device: int | None
+) -> bool:
+    """True if some array comes from a GPU, or is to land on one."""
+    wanted = framework == "cupy" or (device is not None and device != HOST)
+    return layout.on_gpu or wanted or (out is not None and out.on_gpu)
+
+
+def with_specs(layout: Layout, scalars: list[Any]) -> Any:
+    """Builds the message with an `ArraySpec` in place of each array."""
+    specs = [
+        ArraySpec(shape, dtype, framework, "cuda" if on_gpu else "cpu")
+        for framework, dtype, shape, on_gpu in [leaf.spec for leaf in layout.leaves]
+    ]
+    return build(layout.outline().tree, specs, scalars)
+
+
+class Destination:
+    """Checks that a message can arrive as wanted, finds room for its payloads, and delivers it.
+
+    Only delivering changes anything, so a refused message can still be received. The methods that
+    name the GPU do nothing here: `gpu/` has a subclass for messages that involve one.
+    """
+
+    def __init__(
+        self, layout: Layout, out: OutTree | None, framework: str | None, may_import: bool = True
+    ) -> None:
+        self.layout = layout
+        self.out = out
+        self.framework = framework
+        for node in layout.outline().classes:
+            classes.look_up(node.name, node.fields)
+        if out is None:
+            for index, leaf in enumerate(layout.leaves):
+                if leaf.format.wrap is None or framework is not None:
+                    self._check_new_array(index, leaf, may_import)
+
+    def _check_new_array(self, index: int, leaf: Leaf, may_import: bool) -> None:
+        format = leaf.format
+        if not may_import and (self.framework or format.framework) not in LOADED:
+            raise WouldImport
+        adapter = self.adapter_of(leaf)
+        reason = adapter.holds(format.name)
+        if reason is not None:
+            path = self.layout.path_of(index, "message")
+            raise UnsupportedType(f"{path} cannot arrive exactly: {reason}")
+        if self.framework is None and adapter.shares_host_memory:
+            format.wrap = adapter.wrapper(format.name)
+
+    def adapter_of(self, leaf: Leaf) -> Adapter:
+        """Gives the adapter that makes a new array for this leaf."""
+        return adapter_named(self.framework or leaf.format.framework)
+
+    def host_buffers(self, avoid: AddressRanges | None = None) -> list[HostBuffer]:
+        """Finds room for the host payloads: the final memory, unless it is strided or in `avoid`."""
+        layout = self.layout
+        buffers: list[HostBuffer] = []
+        if layout.bundled:
+            buffers.append(allocate((layout.packed_bytes,), BYTE))
+        for index, leaf in enumerate(layout.leaves):
+            if not (layout.is_packed(leaf) or layout.on_link(leaf)):
+                buffers.append(self.host_buffer(index, avoid))
+        return buffers
+
+    def host_buffer(self, index: int, avoid: AddressRanges | None = None) -> HostBuffer:
+        leaf = self.layout.leaves[index]
+        if self.out is not None:
+            memory = self.out.targets[index].memory(leaf)
+            if memory is not None and (avoid is None or not avoid.overlaps(memory)):
+                return memory
+        aligned = (self.framework or leaf.format.framework) == "jax"
+        return allocate(leaf.shape, leaf.format.dtype, aligned)
+
+    def gpu_buffers(self, may_allocate: bool, own: bool = True) -> list[Span]:
+        return []
+
+    def deliver(
+        self,
+        envelope: Envelope,
+        scalars: list[Any],
+        host: Sequence[HostBuffer],
+        spans: Sequence[Span],
+    ) -> Any:
+        """Gives the message, whose payloads have arrived. It may be repeated."""
+        layout = self.layout
+        packed, offset, position = envelope.frame, envelope.inline_start, 0
+        if layout.bundled:
+            packed, offset, position = host[0], 0, 1
+        arrays: list[Any] = []
+        for index, leaf in enumerate(layout.leaves):
+            if layout.is_packed(leaf):
+                values: Array = ndarray(leaf.shape, leaf.format.dtype, packed, offset)
+                arrays.append(self.from_host(index, values, False))
+                offset += leaf.nbytes
+            elif layout.on_link(leaf):
+                arrays.append(None)
+            else:
+                arrays.append(self.from_buffer(index, host[position]))
+                position += 1
+        if spans:
+            self.from_spans(arrays, spans)
+        return self.assemble(arrays, scalars)
+
+    def from_packed(self, arrays: list[Any], indices: list[int], packed: Array) -> None:
+        """Delivers arrays that lie back to back in a host buffer, and lists them in `arrays`."""
+        offset = 0
+        for index in indices:
+            leaf = self.layout.leaves[index]
+            values: Array = ndarray(leaf.shape, leaf.format.dtype, packed, offset)
+            arrays[index] = self.from_host(index, values, False)
+            offset += leaf.nbytes
+
+    def from_spans(self, arrays: list[Any], spans: Sequence[Span]) -> None:
+        """Delivers the GPU payloads, and lists their arrays in `arrays`."""
+
+    def from_buffer(self, index: int, buffer: HostBuffer) -> Any:
+        """Delivers one array from a buffer of its own, which the result may take over."""
+        leaf = self.layout.leaves[index]
+        if type(buffer) is ndarray and buffer.dtype is leaf.format.dtype:
+            return self.from_host(index, _reshaped(buffer, leaf.shape), True)
+        values: Array = ndarray(leaf.shape, leaf.format.dtype, buffer)
+        return self.from_host(index, values, True, type(buffer) is memoryview)
+
+    def from_host(self, index: int, values: Array, owned: bool, in_place: bool = False) -> Any:
+        """Delivers one array. If it is `owned`, the result may take over its memory."""
+        if self.out is not None:
+            target = self.out.targets[index]
+            target.fill(None if in_place else values)
+            for tied in target.tied:
+                tied.fill(values)
+            return None
+        leaf = self.layout.leaves[index]
+        if not owned:
+            values = values.copy()
+        if self.framework is not None or leaf.format.wrap is None:
+            return self.adapter_of(leaf).wrap(values)
+        return values if leaf.format.framework == "numpy" else leaf.format.wrap(values)
+
+    def assemble(self, arrays: list[Any], scalars: list[Any]) -> Any:
+        tree = self.layout.outline().tree
+        if self.out is None:
+            return build(tree, arrays, scalars)
+        return refill(tree, self.out.root, scalars) if scalars else self.out.root
+
+
+def _reshaped(array: Array, shape: tuple[int, ...]) -> Array:
+    return array if array.shape == shape else array.reshape(shape)
+
+
+def memory_of(buffer: HostBuffer) -> memoryview:
+    return buffer if isinstance(buffer, memoryview) else bytes_of(buffer)
