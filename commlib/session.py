@@ -105,17 +105,9 @@ class Session:
         elif error is not None and (is_whole or not closing.is_quiet(view)):
             self._fail(error)
         elif not is_whole:
-            how = _raised(error) if error is not None else how or "closed this sub-group"
-            closing.leave(call, view, how)
+            closing.leave(call, view, how if error is None else _raised(error))
         else:
-            try:
-                for child in list(self._groups.values()):
-                    self._close(call, child, how, None)
-            except CommError as lost:
-                reraise_interrupt(lost)
-                closing.say_goodbye(call, view, how or "closed")
-                raise
-            closing.say_goodbye(call, view, how or "closed")
+            closing.say_goodbye(call, view, [child.view for child in self._groups.values()], how)
         self._release(call, shared)
 
     def _fail(self, error: BaseException) -> None:

@@ -2,7 +2,8 @@
 
 NCCL runs a communicator's operations one after another, and a send waits for its receive. So a
 transfer is launched only when both ranks have agreed its stamp, and every rank launches in
-(stamp, source, destination) order. The earliest transfer anywhere is then first on both its ranks.
+(stamp, source, destination, serial) order. The earliest transfer anywhere is then first on both its
+ranks.
 
 - The sender's header proposes the next tick of its clock.
 - The receiver, on matching or parking, answers with a stamp no lower, and above its own clock.
@@ -39,7 +40,9 @@ class GpuOrder:
         self._rank = rank
         self._actions = actions
         self._clock = _LATER
-        self._queue: list[tuple[int, int, int, bool, int, Slot]] = []  # stale entries stay in it
+        self._queue: list[
+            tuple[int, int, int, int, bool, int, Slot]
+        ] = []  # stale entries stay in it
         self._unanswered: dict[tuple[Peer, int, bool], Slot] = {}
         self._declined: set[tuple[Peer, int]] = set()
         self._tiebreak = count()
@@ -52,7 +55,7 @@ class GpuOrder:
         slot.agreed = agreed
         self._clock = max(self._clock, slot.stamp)
         ends = (self._rank, slot.peer.rank) if slot.sending else (slot.peer.rank, self._rank)
-        entry = (slot.stamp, *ends, not slot.sending, next(self._tiebreak), slot)
+        entry = (slot.stamp, *ends, slot.serial, not slot.sending, next(self._tiebreak), slot)
         heapq.heappush(self._queue, entry)
         self._release()
 

@@ -146,6 +146,10 @@ class Request:
     """A send, a receive or anything else that a caller waits for."""
 
     def __init__(self, group: Group, tag: int) -> None:
+        self.set_up(group, tag)
+
+    def set_up(self, group: Group, tag: int) -> None:
+        """Is `__init__` for subclasses, as a compiled call to a method costs far less."""
         self.group = group
         self.key: Key = (group.id, tag)
         self.peer: Peer | None = None  # None for a receive from any rank, until it is matched

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from time import monotonic
 
 from commlib.core.state import Request
@@ -29,45 +30,49 @@ def _is_quiet(view: GroupView) -> bool:
     return not engine.driver.natives and engine.gpu.is_quiet(None)
 
 
-def _close(call: Call, view: GroupView, how: str, seconds: float) -> BaseException | None:
-    """Waits for the group's transfers and tells its members. Gives the error of one that failed."""
+def _drain(
+    call: Call, view: GroupView, children: Sequence[GroupView], how: str | None
+) -> BaseException | None:
+    """Waits for the group's transfers, and gives the error of one that failed meanwhile.
+
+    With `how`, it tells the members in the same step, so that nothing new can start in between.
+    """
     engine, core, group = view.engine, view.engine.core, view.group
-    pending: list[Request] = engine.inspect(core.in_flight, group)
-    pending = [request for request in pending if not request.finished]
+    pending = [each for each in engine.inspect(core.in_flight, group) if not each.finished]
     stopped = False
 
     def close_if_quiet() -> bool:
         nonlocal stopped
-        if core.failure is not None:
+        # An unfinished collective still needs its messages.
+        if core.failure is not None or any(each.tasks for each in (view, *children)):
             return False
         if _is_quiet(view):
-            core.close(group, how)
+            if how is not None:
+                core.close(group, how)
             return True
-        # A peer that is draining too must not wait for this rank. An unfinished collective still
-        # needs its messages, though.
-        if not (stopped or view.tasks):
+        if not stopped:  # a peer that is draining too must not wait for this rank
             stopped = True
             core.stop_wanting(group)
         return False
 
     engine.closing += 1
     try:
-        closed = view.wait_until(call, lambda: engine.change_quietly(close_if_quiet), seconds)
+        quiet = view.wait_until(call, lambda: engine.change_quietly(close_if_quiet), engine.timeout)
     finally:
         engine.closing -= 1
-    if not closed:
+    if not quiet:
         text = f"rank {view.rank}: close timed out before its sends were received."
         engine.fail(CommTimeout(text + situation(engine, Condition(group, bool))))
         engine.check()
     return next((each.error for each in pending if each.error is not None), None)
 
 
-def leave(call: Call, view: GroupView, how: str) -> None:
+def leave(call: Call, view: GroupView, how: str | None) -> None:
     """Closes a sub-group."""
     engine = view.engine
     if engine.core.failure is not None:
         return
-    lost = _close(call, view, how, engine.timeout)
+    lost = _drain(call, view, (), how or "closed this sub-group")
     engine.step(call, False)
     if view.gpu_link is not None:
         engine.gpu.close([view.gpu_link])
@@ -75,7 +80,9 @@ def leave(call: Call, view: GroupView, how: str) -> None:
         raise lost
 
 
-def say_goodbye(call: Call, whole: GroupView, how: str) -> None:
+def say_goodbye(
+    call: Call, whole: GroupView, children: Sequence[GroupView], how: str | None
+) -> None:
     """Drains sends, tells every peer, and waits until each has taken what it needs."""
     engine, core = whole.engine, whole.engine.core
     deadline = monotonic() + engine.timeout
@@ -86,7 +93,10 @@ def say_goodbye(call: Call, whole: GroupView, how: str) -> None:
     if core.failure is not None:
         engine.gpu.check_delivered()
         return
-    lost = _close(call, whole, how, engine.timeout)
+    lost = _drain(call, whole, children, None) if children else None
+    for child in children:
+        leave(call, child, how)
+    lost = _drain(call, whole, (), how or "closed") or lost
     if not _wait_for_peers(call, whole, deadline - monotonic(), False):
         silent = engine.inspect(engine.driver.unparted)
         engine.fail(

@@ -47,9 +47,8 @@ ABANDONED: list[object] = []  # memory that a failed transport may still touch
 
 
 class Driver:
-    gpu: Devices
-
     def __init__(self, backend: P2PBackend, core: Rank, limit: int) -> None:
+        self.gpu: Devices  # which the engine attaches
         self.backend = backend
         self.core = core
         self.limit = limit

@@ -42,9 +42,8 @@ _PARKING_SECONDS = 0.001  # between looks at the held messages
 
 
 class Engine:
-    gpu: Devices
-
     def __init__(self, backend: P2PBackend, timeout: float, limit: int, budget: int) -> None:
+        self.gpu: Devices  # see `attach`
         self.backend = backend
         self.rank, self.size = backend.rank, backend.world_size
         self.timeout, self.limit = timeout, limit

@@ -135,9 +135,9 @@ def _finish_exchange(call: Call, view: GroupView, both: _Exchange, seconds: floa
             if not half.finished and engine.withdraw(half, timed_out):
                 late = half
         deadline = monotonic() + _LAST_CHANCE
-        for half in (send, receive):
+        for half in (receive, send):
             if not engine.wait(call, half, max(deadline - monotonic(), 0)):
-                error = view.timeout_error(half, seconds, f"{HAS_FAILED} {_so_far(both)}")
+                error = view.timeout_error(late or half, seconds, f"{HAS_FAILED} {_so_far(both)}")
                 engine.fail(error)
                 raise error
     if late is not None and receive.state is not FAILED:

@@ -48,7 +48,10 @@ class Operation(Request):
     """Subclasses do their slow work, and run the user's code, outside the engine's lock."""
 
     def __init__(self, group: Group, counts: Counts, name: str, tag: int = 0) -> None:
-        Request.__init__(self, group, tag)
+        self.set_up_operation(group, counts, name, tag)
+
+    def set_up_operation(self, group: Group, counts: Counts, name: str, tag: int) -> None:
+        self.set_up(group, tag)
         self.counts = counts
         self.name = name  # the public call's
         self.direction: str | None = None  # IN or OUT, if it has one peer

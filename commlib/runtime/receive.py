@@ -30,7 +30,7 @@ class Receive(Operation):
     def __init__(
         self, view: GroupView, name: str, peer: Peer | None, tag: int, blocking: bool
     ) -> None:
-        Operation.__init__(self, view.group, view.counts, name, tag)
+        self.set_up_operation(view.group, view.counts, name, tag)
         self.view = view
         self.peer = peer
         self.from_any = peer is None

@@ -14,7 +14,7 @@ from commlib.wire.tree import Flat
 
 class Send(Operation):
     def __init__(self, view: GroupView, name: str, peer: Peer, tag: int, blocking: bool) -> None:
-        Operation.__init__(self, view.group, view.counts, name, tag)
+        self.set_up_operation(view.group, view.counts, name, tag)
         self.view = view
         self.peer = peer
         self.direction = OUT

@@ -108,7 +108,7 @@ class GroupView:
                 self.peer(rank, "rank")
 
     def departure(self, peer: Peer) -> str | None:
-        return self.engine.inspect(self.engine.core.departures.reason, self.group, peer)
+        return self.engine.inspect(lambda: self.engine.core.departures.reason(self.group, peer))
 
     def wait_until(self, call: Call, test: Callable[[], bool], seconds: float) -> bool:
         return self.engine.wait(call, Condition(self.group, test), seconds)

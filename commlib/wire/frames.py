@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from struct import Struct, pack, unpack_from
-from struct import error as StructError
 from typing import Annotated, Any
 
 import msgspec
@@ -126,6 +125,15 @@ class Envelope:
     def header(self) -> bytes:
         return bytes(self.frame[self.header_start : self.scalars_start])
 
+    def _find_parts(self, header_bytes: int, scalar_bytes: int, limit: int, ranks: int) -> None:
+        self.scalars_start = self.header_start + header_bytes
+        self.inline_start = self.scalars_start + scalar_bytes
+        if self.inline_start > self.length:
+            raise ProtocolError("a frame's length does not match its parts")
+        nbytes = self.length - self.header_start + self.payload_bytes
+        if nbytes > limit:
+            check_size(nbytes - min(header_bytes, FREE_HEADER_BYTES), self.key[1], limit, ranks)
+
     def _read_payloads(self) -> None:
         serial, stamp, lane = _ROUTE.unpack_from(self.frame, PREFIX_BYTES)
         start = PREFIX_BYTES + _ROUTE.size + _COUNTS.size
@@ -176,14 +184,9 @@ def read_frame(frame: Any, limit: int, ranks: int = 1) -> Envelope | AnyControl:
             envelope._read_payloads()
         elif kind != EAGER:
             raise ValueError(f"it has the unknown kind {kind}")
-    except (*DECODE_ERRORS, StructError) as error:
+    except DECODE_ERRORS as error:
         raise unreadable("a frame", error) from None
-    envelope.scalars_start = envelope.header_start + header_bytes
-    envelope.inline_start = envelope.scalars_start + scalar_bytes
-    if envelope.inline_start > envelope.length:
-        raise ProtocolError("a frame's length does not match its parts")
-    counted_from = min(envelope.header_start + FREE_HEADER_BYTES, envelope.scalars_start)
-    check_size(envelope.length - counted_from + envelope.payload_bytes, tag, limit, ranks)
+    envelope._find_parts(header_bytes, scalar_bytes, limit, ranks)
     return envelope
 
 

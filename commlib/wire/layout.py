@@ -95,7 +95,10 @@ class Layout:
         self.gpu_sizes: Sequence[int] = _NONE
         self.gpu_groups: Sequence[list[int]] = _NONE  # the arrays in each GPU payload
         self._outline: Outline | None = None
-        for leaf in leaves:
+        self._measure()
+
+    def _measure(self) -> None:
+        for leaf in self.leaves:
             if leaf.nbytes >= VAST - self.nbytes:
                 raise UsageError("the message is past any max_message_bytes")
             self.nbytes += leaf.nbytes
@@ -233,7 +236,7 @@ def read_header(header: bytes, may_import: bool = True) -> Layout:
         first = reader.number()
         leaves = [reader.leaf(may_import) for _ in range(first >> 1)]
         layout = Layout(leaves, header[reader.position :], bool(first & 1))
-    except (*DECODE_ERRORS, IndexError) as error:
+    except DECODE_ERRORS as error:
         raise unreadable("a message's header", error) from None
     if layout.outline().array_count != len(leaves):
         raise ProtocolError("a message's header describes other arrays than its tree holds")

@@ -36,6 +36,9 @@ class PackedMessage:
     """
 
     def __init__(self, flat: Flat, layout: Layout, limit: int, agreed: bool = False) -> None:
+        self._read(flat, layout, limit, agreed)
+
+    def _read(self, flat: Flat, layout: Layout, limit: int, agreed: bool) -> None:
         self.layout = layout
         self.arrays = flat.arrays  # keeps the payloads' memory alive
         self.header: Bytes = b"" if agreed else layout.header()

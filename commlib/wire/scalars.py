@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from typing import Any
 
 import msgspec
@@ -17,7 +18,10 @@ PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 _BIG_INT, _RAW_TEXT, _NUMPY = 1, 2, 3
 
 # What decoding bytes that are not ours can raise.
-DECODE_ERRORS = (msgspec.MsgspecError, ValueError, TypeError, OverflowError, RecursionError)
+DECODE_ERRORS = (
+    *(msgspec.MsgspecError, struct.error),
+    *(ValueError, TypeError, IndexError, OverflowError, RecursionError),
+)
 
 encode = msgspec.msgpack.Encoder().encode
 

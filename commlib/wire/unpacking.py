@@ -76,11 +76,14 @@ class Destination:
         self.layout = layout
         self.out = out
         self.framework = framework
-        for node in layout.outline().classes:
+        self._check(may_import)
+
+    def _check(self, may_import: bool) -> None:
+        for node in self.layout.outline().classes:
             classes.look_up(node.name, node.fields)
-        if out is None:
-            for index, leaf in enumerate(layout.leaves):
-                if leaf.format.wrap is None or framework is not None:
+        if self.out is None:
+            for index, leaf in enumerate(self.layout.leaves):
+                if leaf.format.wrap is None or self.framework is not None:
                     self._check_new_array(index, leaf, may_import)
 
     def _check_new_array(self, index: int, leaf: Leaf, may_import: bool) -> None:

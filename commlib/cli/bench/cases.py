@@ -17,6 +17,7 @@ from commlib.errors import UsageError
 
 KIB, MIB = 1 << 10, 1 << 20
 _BEST = "best shape-free"
+_SLOWEST, _FASTEST = "slowest form", "fastest form"
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,13 @@ class Goal:
     def score(self, timings: Sequence[Timing], backend: str) -> Score | None:
         """None if the goal is another backend's, or this run lacks its peer."""
         by_name = {timing.name: timing for timing in timings}
-        subject, against = by_name[self.subject], self.against
         if backend not in self.backends:
             return None
+        if self.subject == _SLOWEST:
+            fast, *_, slow = sorted((by_name[form] for form in ours.FORMS), key=lambda t: t.median)
+            names = f"{_SLOWEST}: {slow.name}", f"{_FASTEST}: {fast.name}"
+            return Score(*names, self.measure, slow.median / fast.median, self.must, self.aim)
+        subject, against = by_name[self.subject], self.against
         if against is None:
             if subject.extra_bytes is None:
                 return None
@@ -68,6 +73,8 @@ def _array(nbytes: int, field: Field, framework: str | None = None) -> list[Cont
     entries = field.exchanges(messages.array((length,), framework))
     if nbytes in (KIB, MIB, 64 * MIB):
         entries.insert(1, field.new_shapes(messages.new_shapes(length, framework)))
+    if nbytes == KIB and framework == field.framework:
+        entries[1:1] = field.forms(messages.array((length,), framework))
     return entries
 
 
@@ -88,12 +95,13 @@ _BEATS_ALL = Goal(COMMLIB, "speedup", _BEST, 1, 2)
 _NEW_SHAPES = Goal(ours.NEW_SHAPES, "time", COMMLIB, 1.5)
 _ARRAY_GOALS = {
     KIB: [
-        Goal(COMMLIB, "time", peers.RAW, 3, 1.5, _MPI),
+        *(Goal(form, "time", peers.RAW, 3, 1.5, _MPI) for form in ours.FORMS),
+        *(Goal(form, "time", peers.RAW, 1.5, 1.1, _TORCH) for form in ours.FORMS),
+        Goal(_SLOWEST, "time", _FASTEST, 1.5, 1.2),
         Goal(COMMLIB, "time", peers.PREPARED),
         Goal(ours.CHANNEL_OUT, "time", peers.RAW, 1.7, 1.2, _MPI),
         Goal(ours.CHANNEL_OUT, "time", peers.PREPARED),
         Goal(COMMLIB, "speedup", "pickle", 1),
-        Goal(COMMLIB, "time", peers.RAW, 1.5, 1.0, _TORCH),
         Goal(COMMLIB, "speedup", peers.HANDSHAKE, 2, None, _TORCH),
         _NEW_SHAPES,
     ],

@@ -24,6 +24,11 @@ OUT = "commlib, out="
 NEW_SHAPES = "commlib, new shapes"
 CHANNEL = "commlib, channel"
 CHANNEL_OUT = "commlib, channel, out="
+TIMEOUT = "commlib, timeout="
+REQUESTS = "commlib, isend and irecv"
+ANY = "commlib, recv_any"
+WITH_STEP = "commlib, with a step"
+FORMS = (COMMLIB, TIMEOUT, REQUESTS, ANY, WITH_STEP)
 UNCHECKED = "commlib, check=False"
 COMMLIB_EACH = "commlib, a call for each"
 RAW_EACH = "raw, a call for each"
@@ -141,6 +146,30 @@ class Field:
             for role, named in ways.items()
             for name, way in named.items()
         ]
+
+    def forms(self, message: Any) -> list[Contestant]:
+        """The same round trip, in the other forms of call."""
+        comm, peer, (send, recv) = self._comm, self._peer, self._plain()
+        ways = {
+            TIMEOUT: Way(
+                lambda x: comm.send(x, peer, timeout=60), lambda: comm.recv(peer, timeout=60)
+            ),
+            REQUESTS: Way(lambda x: comm.isend(x, peer).wait(), lambda: comm.irecv(peer).wait()),
+            ANY: Way(send, lambda: comm.recv_any()[1]),
+        }
+        sent = dict.fromkeys(ways, message) | {WITH_STEP: {"x": message, "step": 3}}
+        ways[WITH_STEP] = Way(send, recv)
+
+        def entry(name: str) -> Contestant:
+            run = _exchange(comm.rank, ways[name], repeat(sent[name]), 1)
+            return Contestant(
+                name,
+                "commlib",
+                run,
+                lambda got, _: comm.rank > 1 or messages.equal(got, sent[name]),
+            )
+
+        return [entry(name) for name in ways]
 
     def new_shapes(self, pool: list[Any]) -> Contestant:
         """The ranks send different halves of the pool, so no reply repeats a shape either."""

@@ -90,4 +90,6 @@ def equal(got: Any, expected: Any) -> bool:
         return list(got) == list(expected) and all(map(equal, got.values(), expected.values()))
     if isinstance(expected, list):
         return len(got) == len(expected) and all(map(equal, got, expected))
+    if isinstance(expected, int):
+        return bool(got == expected)
     return bool(got.dtype == expected.dtype) and np.array_equal(got, expected)

@@ -1,0 +1,1 @@
+# Compiled, with no C types.

@@ -1,0 +1,10 @@
+from commlib.core.state cimport Group, Peer
+
+
+cdef class Departures:
+    cdef object _own
+    cdef readonly dict gone, notices, closing
+    cdef set _closed
+
+    cpdef bint is_closing(self, group)
+    cpdef reason(self, Group group, Peer peer)

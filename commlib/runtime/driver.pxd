@@ -1,0 +1,49 @@
+cimport cython
+
+from commlib.core.rank cimport Rank
+from commlib.core.state cimport Message, Peer
+from commlib.runtime.operation cimport Operation
+from commlib.runtime.transport cimport Connection, Hellos, PendingTransfers
+from commlib.wire.frames cimport Envelope
+
+cdef int _FRAMES_PER_POLL
+
+
+cdef class Driver:
+    cdef public object gpu, limit
+    cdef readonly object backend
+    cdef readonly Rank core
+    cdef public bint changing
+    cdef readonly bint wakes, torn
+    cdef readonly long long progress
+    cdef readonly dict deferred, awaited
+    cdef readonly list active, natives
+    cdef double natives_until
+    cdef Hellos hellos
+    cdef list _pending
+    cdef object _native_fault
+
+    @cython.locals(connection=Connection)
+    cpdef Connection connection(self, Peer peer)
+    @cython.locals(pending=list, position=Py_ssize_t, peer=Peer)
+    cpdef commit(self)
+    cpdef commit_quietly(self)
+    @cython.locals(operation=Operation)
+    cdef _notice(self, kind, subject)
+    @cython.locals(core=Rank, connection=Connection)
+    cdef _perform(self, kind, Peer peer, subject)
+    cdef _send_message(self, Peer peer, Connection connection, Operation send)
+    cdef _start_listening(self, Peer peer, Connection connection)
+    @cython.locals(connection=Connection)
+    cdef _activate(self, Peer peer)
+    @cython.locals(envelope=Envelope)
+    cdef _read(self, Peer peer, data)
+    @cython.locals(connection=Connection, unmatched=bint)
+    cpdef poll_peer(self, Peer peer, Operation awaited)
+    cdef bint _poll_frame(self, Peer peer, Connection connection)
+    @cython.locals(pending=PendingTransfers, message=Message)
+    cdef _poll_payloads(self, Connection connection)
+    @cython.locals(peer=Peer, connection=Connection, parted=bint)
+    cpdef poll_all(self, Operation awaited, bint hurried)
+    @cython.locals(peer=Peer, connection=Connection, until=double)
+    cpdef double busy_until(self)

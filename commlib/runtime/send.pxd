@@ -1,0 +1,19 @@
+cimport cython
+
+from commlib.core.state cimport Peer
+from commlib.runtime.operation cimport Call, Operation
+from commlib.runtime.view cimport GroupView
+from commlib.wire.packing cimport PackedMessage
+from commlib.wire.tree cimport Flat
+
+
+cdef class Send(Operation):
+    cdef readonly GroupView view
+
+    @cython.locals(packed=PackedMessage)
+    cpdef pack(self, Flat flat)
+    cpdef load(self, PackedMessage packed)
+    cpdef start(self, Call call)
+    cpdef bint advance(self, Call call, bint may_block)
+    cpdef deliver(self, bint waiter)
+    cpdef release(self)

@@ -1,0 +1,13 @@
+cimport cython
+
+from commlib.runtime.engine cimport Engine
+from commlib.runtime.operation cimport Call, Operation
+from commlib.runtime.view cimport GroupView
+
+cdef _result(Call call, GroupView view, Operation operation)
+cdef bint _is_over(Engine engine, Operation operation)
+
+@cython.locals(view=GroupView, operation=Operation)
+cpdef wait(Call call, tuple arguments)
+@cython.locals(view=GroupView, operation=Operation)
+cpdef bint done(Call call, tuple arguments)

@@ -1,0 +1,7 @@
+cdef class Outline:
+    cdef readonly object tree
+    cdef readonly Py_ssize_t array_count, scalar_count
+    cdef readonly list classes
+    cdef Py_ssize_t _nodes
+
+    cdef _check(self, node, int depth)

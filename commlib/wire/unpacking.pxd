@@ -1,0 +1,36 @@
+cimport cython
+
+from commlib.wire.frames cimport Envelope
+from commlib.wire.layout cimport Layout, Leaf
+from commlib.wire.out_tree cimport OutTree, Target
+
+
+@cython.locals(layout=Layout, fits=bint)
+cpdef Layout read_layout(Envelope envelope, Layout agreed=*, bint may_import=*)
+cpdef list read_scalars(Envelope envelope, Layout layout)
+cpdef bint needs_gpu(Layout layout, OutTree out, framework, device)
+
+
+cdef class Destination:
+    cdef readonly Layout layout
+    cdef readonly OutTree out
+    cdef readonly object framework
+
+    @cython.locals(index=Py_ssize_t, leaf=Leaf)
+    cdef _check(self, bint may_import)
+    cdef _check_new_array(self, Py_ssize_t index, Leaf leaf, bint may_import)
+    cpdef adapter_of(self, Leaf leaf)
+    @cython.locals(index=Py_ssize_t, leaf=Leaf)
+    cpdef list host_buffers(self, avoid=*)
+    @cython.locals(leaf=Leaf)
+    cpdef host_buffer(self, Py_ssize_t index, avoid=*)
+    cpdef list gpu_buffers(self, bint may_allocate, bint own=*)
+    @cython.locals(index=Py_ssize_t, leaf=Leaf, offset=cython.longlong, position=Py_ssize_t)
+    cpdef deliver(self, Envelope envelope, list scalars, host, spans)
+    @cython.locals(index=Py_ssize_t, leaf=Leaf, offset=cython.longlong)
+    cpdef from_packed(self, list arrays, list indices, packed)
+    @cython.locals(leaf=Leaf)
+    cpdef from_buffer(self, Py_ssize_t index, buffer)
+    @cython.locals(leaf=Leaf, target=Target)
+    cpdef from_host(self, Py_ssize_t index, values, bint owned, bint in_place=*)
+    cpdef assemble(self, list arrays, list scalars)

@@ -1,0 +1,251 @@
+"""Raises at each line of each call in turn, and checks what is left: interrupt_sweep.py BACKEND [CALL...].
+
+Rank 0 is interrupted. Afterwards the exception must have reached the caller, and either nothing is
+lost, repeated or changed, or the communicator has failed and rank 1 has been told why.
+"""
+
+import os
+import sys
+from collections import Counter
+from contextlib import suppress
+
+import numpy as np
+
+import commlib
+from commlib.testing import run_ranks
+
+ROOTS = tuple(
+    os.path.dirname(__import__(name).__file__) for name in ("commlib", "commlib_backends")
+)
+KINDS = [KeyboardInterrupt, MemoryError, RuntimeError, ValueError]
+LARGE = 20_000
+
+
+class Injector:
+    """Raises at the first line that no earlier run of this call has been interrupted at."""
+
+    def __init__(self, kind):
+        self.kind, self.seen, self.error = kind, set(), None
+
+    def __call__(self, frame, event, argument):
+        place = frame.f_code.co_filename, frame.f_lineno
+        if not place[0].startswith(ROOTS):
+            return None
+        if event == "line" and place not in self.seen:
+            self.seen.add(place)
+            self.place, self.error = place, self.kind("injected")
+            if self.kind is MemoryError:
+                del frame  # it is the interpreter's own, so it must not look like a handler's
+            raise self.error
+        return self
+
+    def attempt(self, call):
+        """Gives (whether it was interrupted, the result)."""
+        self.error = None
+        sys.settrace(self)
+        try:
+            result = call()
+        except BaseException as error:
+            sys.settrace(None)
+            if self.error is None:
+                raise
+            # A MemoryError may be reported as what it was: a refusal, or a transport's shortage.
+            named = self.kind is MemoryError and "injected" in str(error)
+            assert error is self.error or named, (self.place, error)
+            self.notes = " ".join([str(error), *getattr(error, "__notes__", ())])
+            return True, None
+        sys.settrace(None)
+        # Filling in another request's `out` is tried again, so a shortage there harms nobody.
+        assert self.error is None or self.kind is MemoryError, f"swallowed at {self.place}"
+        return self.error is not None, result
+
+
+def numbered(number, size):
+    return {"x": np.full(size, number), "step": number}
+
+
+def check(got, number, size):
+    assert got["step"] == number and (got["x"] == number).all() and len(got["x"]) == size, got
+
+
+def receiving(size, receive, channel=False):
+    def victim(comm, injector):
+        rx = comm.recv_channel(1) if channel else None
+        out = numbered(9, size)
+        comm.send(None, 1, tag=1)
+        hit, got = injector.attempt(lambda: receive(comm, rx, out))
+        if got is None:
+            out["x"].fill(9)  # a message that was put back must not live in `out`
+        for number in (0, 1):
+            if number or got is None:
+                got = rx.recv() if channel else comm.recv(1)
+            if isinstance(got, commlib.Request):
+                got = got.wait()
+            check(got[1] if isinstance(got, tuple) else got, number, size)
+        return hit
+
+    def peer(comm):
+        tx = comm.send_channel(0, like=numbered(0, size)) if channel else None
+        comm.recv(0, tag=1)
+        for number in (0, 1):
+            tx.send(numbered(number, size)) if channel else comm.send(numbered(number, size), 0)
+
+    return victim, peer
+
+
+def waiting(size, wait):
+    def victim(comm, injector):
+        request = comm.irecv(1, out=numbered(9, size))
+        comm.send(None, 1, tag=1)
+        hit, _ = injector.attempt(lambda: wait(request))
+        check(request.wait(), 0, size)
+        check(comm.recv(1), 1, size)
+        return hit
+
+    return victim, receiving(size, None)[1]
+
+
+def sending(size, send, channel=False, answered=False):
+    def victim(comm, injector):
+        tx = comm.send_channel(1, like=numbered(0, size)) if channel else None
+        obj = numbered(0, size)
+        hit, result = injector.attempt(lambda: send(comm, tx, obj))
+        if isinstance(result, commlib.Request):
+            result.wait()
+        said = injector.notes if hit and result is None else ""
+        obj["x"].fill(9)  # the call is over, so the array is the program's again
+        tx.send(numbered(1, size)) if channel else comm.send(numbered(1, size), 1)
+        if answered:
+            check(result or comm.recv(1), 5, size)
+        count = comm.recv(1, tag=2)
+        assert hit or count == 2
+        assert count == 1 or "not sent" not in said, said
+        assert count == 2 or "was sent" not in said, said
+        return hit
+
+    def peer(comm):
+        rx, count = comm.recv_channel(0) if channel else None, 0
+        request = comm.isend(numbered(5, size), 0) if answered else None
+        while True:
+            got, count = rx.recv() if channel else comm.recv(0), count + 1
+            check(got, got["step"], size)
+            if got["step"]:
+                break
+        comm.send(count, 0, tag=2)
+        assert request is None or request.wait() is None
+
+    return victim, peer
+
+
+def collective(size, reduce):
+    def victim(comm, injector):
+        x = np.ones(size)
+        hit, result = injector.attempt(lambda: reduce(comm, x))
+        if result is None:  # it may go on only if the call had not begun
+            with suppress(commlib.MismatchError):
+                result = reduce(comm, x)
+        assert result is None or (np.asarray(result) == 2).all()
+        return hit
+
+    def peer(comm):
+        try:
+            assert (np.asarray(reduce(comm, np.ones(size))) == 2).all()
+        except commlib.MismatchError as error:
+            assert "injected" in str(error)
+            assert (np.asarray(reduce(comm, np.ones(size))) == 2).all()
+
+    return victim, peer
+
+
+def timing_out():
+    def times_out(comm):
+        with suppress(commlib.CommTimeout):
+            comm.recv(1, timeout=0.001)
+
+    def victim(comm, injector):
+        hit, _ = injector.attempt(lambda: times_out(comm))
+        comm.send(None, 1, tag=1)
+        for number in (0, 1):
+            check(comm.recv(1), number, 3)
+        return hit
+
+    return victim, receiving(3, None)[1]
+
+
+def closing():
+    def victim(comm, injector):
+        comm.isend(numbered(0, LARGE), 1)
+        return injector.attempt(comm.close)[0]
+
+    return victim, lambda comm: check(comm.recv(0), 0, LARGE)
+
+
+CALLS = {
+    "recv": receiving(3, lambda comm, rx, out: comm.recv(1)),
+    "recv-large-out": receiving(LARGE, lambda comm, rx, out: comm.recv(1, out=out)),
+    "recv_any": receiving(LARGE, lambda comm, rx, out: comm.recv_any()),
+    "irecv": receiving(3, lambda comm, rx, out: comm.probe(1) and comm.irecv(1, out=out)),
+    "channel.recv": receiving(3, lambda comm, rx, out: rx.recv(out=out), channel=True),
+    "wait": waiting(LARGE, lambda request: request.wait()),
+    "wait_any": waiting(3, lambda request: commlib.wait_any([request])),
+    "send": sending(3, lambda comm, tx, obj: comm.send(obj, 1)),
+    "send-large": sending(LARGE, lambda comm, tx, obj: comm.send(obj, 1)),
+    "isend": sending(LARGE, lambda comm, tx, obj: comm.isend(obj, 1)),
+    "channel.send": sending(LARGE, lambda comm, tx, obj: tx.send(obj), channel=True),
+    "sendrecv": sending(LARGE, lambda comm, tx, obj: comm.sendrecv(obj, 1, 1), answered=True),
+    "all_reduce": collective(3, lambda comm, x: comm.all_reduce(x, out=x)),
+    "timeout": timing_out(),
+    "close": closing(),
+}
+
+
+def trial(job, name, injector):
+    """Gives "over", "harmless" or "failed"."""
+    victim, peer = CALLS[name]
+    outcome = "harmless"
+    with commlib.init(job.backend, timeout=20) as comm:
+        job.barrier()
+        try:
+            if comm.rank:
+                peer(comm)
+            elif not victim(comm, injector):
+                outcome = "over"
+            if name != "close":
+                comm.barrier()
+        except commlib.CommError as error:
+            outcome = "failed"
+            told = "injected" in str(error) and "died" not in str(error)
+            assert told and not isinstance(error, commlib.CommTimeout), (name, error)
+    return job.broadcast(None if job.rank else outcome)
+
+
+def sweep(job, names, kinds):
+    for name in names:
+        for kind in kinds(name):
+            injector, outcomes = Injector(kind), Counter()
+            while not outcomes["over"]:
+                try:
+                    outcomes[trial(job, name, injector)] += 1
+                except BaseException as error:
+                    error.add_note(f"{name}, {kind.__name__}: {getattr(injector, 'place', '')}")
+                    raise
+            if job.rank == 0:
+                print(name, kind.__name__, outcomes["harmless"], outcomes["failed"], flush=True)
+
+
+def main(backend, *names):
+    names = names or list(CALLS)
+
+    def kinds(name):
+        """Every kind at every line takes minutes, so by default the calls take turns."""
+        return KINDS if os.environ.get("SOAK") else [KINDS[list(CALLS).index(name) % len(KINDS)]]
+
+    if backend == "local":
+        run_ranks(lambda job: sweep(job, names, kinds), 2, deadline=3000)
+    else:
+        with commlib.init(backend) as job:
+            sweep(job, names, kinds)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
