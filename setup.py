@@ -12,7 +12,9 @@ from setuptools.command.build_ext import build_ext
 
 FOLDERS = {"commlib": "commlib", "commlib_backends": "backends"}
 SOURCES = {
-    ".".join([package, *path.with_suffix("").parts[1:]]): str(path.with_suffix(".py"))
+    ".".join([package, *path.with_suffix("").parts[1:]]): str(
+        path.with_suffix(".pyx" if path.with_suffix(".pyx").exists() else ".py")
+    )
     for package, folder in FOLDERS.items()
     for path in sorted(Path(folder).rglob("*.pxd"))
     if path.stem != "__init__"
@@ -44,6 +46,7 @@ class BuildEngine(build_ext):
             manifest.write_text(json.dumps({"modules": list(SOURCES), "checksum": checksum}))
 
     def build_extensions(self) -> None:
+        import numpy
         from Cython.Build import cythonize
 
         with tempfile.TemporaryDirectory() as folder:  # so that a missing compiler shows at once
@@ -60,6 +63,7 @@ class BuildEngine(build_ext):
         files = {compiled["built_name"](each.name): each.sources for each in translated}
         for extension in self.extensions:
             extension.sources = files[extension.name.rpartition(".")[2]]
+            extension.include_dirs = [numpy.get_include()]
         super().build_extensions()
 
 

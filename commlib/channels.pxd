@@ -1,5 +1,8 @@
 cimport cython
 
+from commlib.runtime cimport receive as receives
+from commlib.runtime cimport send as sends
+from commlib.wire cimport packing, tree
 from commlib.core.state cimport Peer
 from commlib.runtime.operation cimport Call
 from commlib.runtime.receive cimport Receive
@@ -11,10 +14,11 @@ from commlib.wire.tree cimport Flat
 from commlib.wire.unpacking cimport Destination
 
 
+@cython.final
 cdef class ChannelEnd:
     cdef GroupView view
     cdef Peer peer
-    cdef object tag
+    cdef long long tag
     cdef Layout layout
     cdef Py_ssize_t room
     cdef bint has_host_part

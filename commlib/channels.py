@@ -25,22 +25,24 @@ from commlib.gpu.packing import enter_streams, pack_now
 from commlib.gpu.streams import CallStreams
 from commlib.interrupts import reraise_interrupt
 from commlib.protocol import Span
+from commlib.runtime import receive as receives
+from commlib.runtime import send as sends
 from commlib.runtime.operation import Call, Operation
 from commlib.runtime.receive import Receive
 from commlib.runtime.send import Send
 from commlib.runtime.view import GroupView
-from commlib.wire.frames import FIRST_CHANNEL_TAG, OPEN_CHANNEL_TAG, Envelope
+from commlib.wire import packing, tree
+from commlib.wire.frames import FIRST_CHANNEL_TAG, OPEN_CHANNEL_TAG, new_frame, read_frame
 from commlib.wire.layout import Layout, read_header
 from commlib.wire.outline import paths
-from commlib.wire.packing import PackedMessage
 from commlib.wire.scalars import encode
-from commlib.wire.tree import Flat
+from commlib.wire.tree import flatten
 from commlib.wire.unpacking import HostBuffer
 
 _MOST_CHANNELS = 24_576
 _SPARE_SCALAR_BYTES = 4096
 _NEEDS_HOST = "a channel with host arrays or scalars"
-_NO_FRAME = Envelope(b"", (0, 0), 0)
+_NO_FRAME: Any = read_frame(new_frame(0, 0, b"", 0, b"", 0), 0)
 
 
 class ChannelEnd:
@@ -57,17 +59,17 @@ class ChannelEnd:
         view, layout = self.view, self.layout
         seconds = view.seconds(timeout)
         view.check()
-        flat, streams = Flat(obj, "obj"), None
+        flat, streams = tree.flatten(obj, "obj"), None
         if flat.on_gpu:
             streams = CallStreams(gpu_of(view).card, view.choice.stream, bool(layout.gpu_sizes))
             packed = pack_now(flat, streams, _NEEDS_HOST if self.has_host_part else None, True)
         else:
-            packed = PackedMessage(flat, flat.layout(False), view.engine.limit, True)
+            packed = packing.pack(flat, view.engine.limit, True)
         if not layout.equals(packed.layout):
             raise MismatchError(f"rank {view.rank}: {_difference(layout, packed.layout)}")
         if len(packed.scalars) > self.room:
             raise UsageError(f"this channel has room for {self.room:,} bytes of scalars")
-        send = Send(view, "channel.send", self.peer, self.tag, True)
+        send = sends.new_send(view, "channel.send", self.peer, self.tag, True)
         if self.has_host_part:
             send.load(packed)
             send.start(call)
@@ -81,7 +83,7 @@ class ChannelEnd:
         view = self.view
         seconds = view.seconds(timeout)
         view.check()
-        receive = Receive(view, "channel.recv", self.peer, self.tag, True)
+        receive = receives.new_receive(view, "channel.recv", self.peer, self.tag, True)
         receive.out, receive.layout = out, self.layout
         if self.has_host_part:
             receive.note_streams(_NEEDS_HOST)
@@ -131,10 +133,10 @@ class ChannelEnd:
                 )
             )
         transfers = [(rank, span) for span in spans]
-        sends, receives = (transfers, []) if sending else ([], transfers)
+        going, coming = (transfers, []) if sending else ([], transfers)
         what, links = f"{part.name} with rank {rank}", gpu_of(view).links
         with links.calling(whole.gpu_link, what, (rank,), streams, spans) as stream:
-            whole.gpu_link.exchange(sends, receives, stream)
+            whole.gpu_link.exchange(going, coming, stream)
         if not self.has_host_part:
             part.move(TRANSFERRING)
             engine.change(self._count, part)
@@ -173,9 +175,9 @@ def _next_tag(peer: Peer) -> int:
 
 def open_sender(call: Call, view: GroupView, dst: int, like: Any, timeout: Any) -> ChannelEnd:
     engine, peer, seconds = view.engine, view.peer(dst, "dst"), view.seconds(timeout)
-    flat = Flat(like, "like")
+    flat = flatten(like, "like")
     streams = ordered_streams(view, direct=peer.rank != engine.rank)
-    header = bytes(flat.layout(enter_streams(flat, streams)).header())
+    header = flat.layout(enter_streams(flat, streams)).header()
     streams.refuse_capture("opening a channel")
     layout = read_header(header)
     room = 2 * len(encode(flat.scalars)) + _SPARE_SCALAR_BYTES if flat.scalars else 0
@@ -184,8 +186,8 @@ def open_sender(call: Call, view: GroupView, dst: int, like: Any, timeout: Any) 
     tag = engine.change(_next_tag, peer)
     if tag >= FIRST_CHANNEL_TAG + _MOST_CHANNELS:
         raise UsageError(f"a rank can open {_MOST_CHANNELS:,} channels to one peer")
-    send = Send(view, "send_channel", peer, OPEN_CHANNEL_TAG, True)
-    send.pack(Flat((tag, header, room), "like"))
+    send = sends.new_send(view, "send_channel", peer, OPEN_CHANNEL_TAG, True)
+    send.pack(flatten((tag, header, room), "like"))
     send.start(call)
     view.complete(call, send, seconds)
     # The peer will open this channel, so later ones would pair up wrongly if it were lost.
@@ -195,7 +197,7 @@ def open_sender(call: Call, view: GroupView, dst: int, like: Any, timeout: Any) 
 
 def open_receiver(call: Call, view: GroupView, src: int, timeout: Any) -> ChannelEnd:
     seconds, peer = view.seconds(timeout), view.peer(src, "src")
-    receive = Receive(view, "recv_channel", peer, OPEN_CHANNEL_TAG, True)
+    receive = receives.new_receive(view, "recv_channel", peer, OPEN_CHANNEL_TAG, True)
     receive.set_options(None, None, None)
     receive.start(call)
     return _described(view, receive, view.complete(call, receive, seconds))

@@ -16,6 +16,7 @@ from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
 from importlib.util import find_spec, spec_from_file_location
 
 MANIFEST = f"manifest{EXTENSION_SUFFIXES[0]}.json"
+_TWIN = "commlib.primitives"  # the one module that is compiled from a .pyx
 _PACKAGE = os.path.dirname(__file__)
 _BUILT = os.path.join(_PACKAGE, "_built")
 
@@ -34,8 +35,9 @@ def checksum(modules: Iterable[str], folders: Mapping[str, str]) -> str:
     digest = blake2b(digest_size=16)
     for module in modules:
         package, *rest = module.split(".")
-        for suffix in (".py", ".pxd"):
-            with open(os.path.join(folders[package], *rest) + suffix, "rb") as source:
+        stem = os.path.join(folders[package], *rest)
+        for suffix in (".py", ".pxd", ".pyx") if module == _TWIN else (".py", ".pxd"):
+            with open(stem + suffix, "rb") as source:
                 digest.update(source.read())
     return digest.hexdigest()
 

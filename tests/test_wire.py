@@ -16,10 +16,10 @@ from commlib.arrays import adapter_named
 from commlib.testing.conformance.samples import assert_same, noise, tree
 from commlib.wire import frames
 from commlib.wire.layout import read_header
-from commlib.wire.packing import PackedMessage
+from commlib.wire.packing import pack
 from commlib.wire.scalars import encode
-from commlib.wire.tree import Flat
-from commlib.wire.unpacking import Destination, read_layout, read_scalars
+from commlib.wire.tree import flatten
+from commlib.wire.unpacking import new_destination, read_layout, read_scalars
 
 adapter_named("torch")  # a message may import the framework that it names, and nothing else
 
@@ -29,8 +29,7 @@ fuzz = settings(max_examples=400, derandomize=True, deadline=None, database=None
 
 
 def frame_of(obj):
-    flat = Flat(obj)
-    return bytes(PackedMessage(flat, flat.layout(False), LIMIT).frame((0, 0)))
+    return bytes(pack(flatten(obj), LIMIT).frame(0, 0))
 
 
 SEEDS = [frame_of([tree(seed, 40), {(1, "k"): np.str_("é")}]) for seed in range(20)]
@@ -49,7 +48,7 @@ def decode(data):
             scalars = read_scalars(frame, layout)
             assert frame.length <= len(data) and layout.nbytes <= LIMIT
             with suppress(commlib.UnsupportedType):  # a class that is not registered
-                destination = Destination(layout, None, "numpy")
+                destination = new_destination(layout, None, "numpy", True)
                 return destination.deliver(frame, scalars, destination.host_buffers(), ())
     return NOTHING
 
@@ -82,7 +81,7 @@ def header_of(node, leaves=(), direct=False):
 def wrapped(header, scalars=b"", inline=b"", sizes=()):
     payloads = frames.payload_section(sizes, []) if sizes else b""
     body = payloads + header + scalars + inline
-    kind = frames.RENDEZVOUS if sizes else frames.EAGER
+    kind = 2 if sizes else 1
     return struct.pack("<6Q", kind, 48 + len(body), 0, 0, len(header), len(scalars)) + body
 
 

@@ -88,6 +88,10 @@ def as_bytes(array: Array) -> Array:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
+def memory_of(buffer: Array | memoryview) -> memoryview:
+    return buffer if isinstance(buffer, memoryview) else bytes_of(buffer)
+
+
 def bytes_of(array: Array) -> memoryview:
     """`as_bytes(array).data` for an array in C order, in fewer steps."""
     return np.ndarray(array.nbytes, BYTE, array).data

@@ -21,7 +21,7 @@ from commlib.wire.unpacking import Destination, HostBuffer, read_scalars
 
 
 def head(packed: PackedMessage) -> bytes:
-    return bytes(packed.frame((0, 0)))
+    return bytes(packed.frame(0, 0))
 
 
 def read_head(data: Bytes, limit: int) -> Envelope:

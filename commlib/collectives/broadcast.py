@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from commlib.arrays.dtypes import memory_of
 from commlib.collectives import algorithms, blobs
 from commlib.collectives.agreement import Signature, agree, refuse
 from commlib.collectives.native import device_collectives, host_collectives
@@ -20,8 +21,8 @@ from commlib.interrupts import reraise_interrupt
 from commlib.protocol import Span
 from commlib.runtime.transport import pieces
 from commlib.runtime.view import GroupView
-from commlib.wire.tree import Flat
-from commlib.wire.unpacking import Destination, HostBuffer, memory_of, read_layout
+from commlib.wire.tree import flatten
+from commlib.wire.unpacking import Destination, HostBuffer, read_layout
 
 _BARRIER = Signature("barrier()")
 _READY = Signature("accepted the broadcast message")
@@ -46,7 +47,7 @@ class Broadcast:
         streams.pin()
         streams.refuse_capture("broadcast")
         if self._is_root:
-            self._packed = pack_now(Flat(self._obj), streams, "broadcast")
+            self._packed = pack_now(flatten(self._obj), streams, "broadcast")
             if out is not None and out is not self._obj:
                 self._destination = destination_for(self._packed.layout, out, streams)
         elif obj is not None and obj is not out:

@@ -31,7 +31,7 @@ from commlib.protocol import MAX_TRANSFER, DeviceCollectives, Span
 from commlib.runtime.view import GroupView, integer
 from commlib.wire.outline import paths
 from commlib.wire.scalars import encode
-from commlib.wire.tree import Flat, build
+from commlib.wire.tree import build, flatten
 from commlib.wire.unpacking import Destination, read_layout
 
 _SMALL_NOTE = 8 << 10
@@ -87,7 +87,7 @@ class _Exchange:
         self._arrivals: dict[int, _Arrival] = {}
 
     def _blob(self, obj: Any, name: str) -> Blob:
-        return Blob(pack_now(Flat(obj, name), self._streams, self._call))
+        return Blob(pack_now(flatten(obj, name), self._streams, self._call))
 
     def _one_each(self, objs: Any) -> dict[int, Blob]:
         size = self._view.size
@@ -215,7 +215,7 @@ class Gather(_Exchange):
         lines = []
         if self._dim is not None:
             options.append("dim")
-            self._flat = Flat(obj)
+            self._flat = flatten(obj)
             lines = self._joinable(self._dim)
         self._signature = Signature(f"{call}({', '.join(options)})", *lines)
         self._outgoing = {
@@ -245,7 +245,7 @@ class Gather(_Exchange):
             return messages or None
         by_path: dict[str, list[Any]] = {}
         for message in messages:
-            flat = Flat(message)
+            flat = flatten(message)
             enter_streams(flat, self._streams)
             for path, leaf in paths(flat.layout(False).outline().tree, ""):
                 by_path.setdefault(path, []).append(flat.arrays[leaf])

@@ -28,10 +28,10 @@ from commlib.gpu.destination import GpuDestination, destination_for
 from commlib.gpu.hooks import gpu_of, ordered_streams
 from commlib.gpu.packing import adapter_of, download, enter_streams
 from commlib.runtime.view import integer
-from commlib.wire.layout import Layout, Leaf
+from commlib.wire.layout import Layout, new_layout, new_leaf
 from commlib.wire.outline import paths
 from commlib.wire.scalars import decode_scalars, encode
-from commlib.wire.tree import Flat
+from commlib.wire.tree import flatten
 
 _ALONE_FROM = 1 << 20  # copying an array this large costs more than a call of its own
 _BUCKET_BYTES = 16 << 20
@@ -81,7 +81,7 @@ def _plan(
     shared: Shared, layout: Layout, call: str, op: str, on_link: frozenset[str] | None
 ) -> _Plan:
     """Keeps a group's latest plans, and always the very latest, however large its tree."""
-    plans, key = shared.plans, (bytes(layout.header()), call, op, on_link)
+    plans, key = shared.plans, (layout.header(), call, op, on_link)
     plan: _Plan | None = plans.pop(key, None)
     if plan is None:
         plan = _Plan(layout, call, op, on_link)
@@ -100,7 +100,7 @@ class _Reduction:
         self._view, self._op = view, op
         self._size = view.size
         self._streams = streams = ordered_streams(view)
-        self._flat = flat = Flat(obj)
+        self._flat = flat = flatten(obj)
         direct = enter_streams(flat, streams)
         self._layout = flat.layout(direct)
         if self._layout.nbytes > view.engine.limit:
@@ -227,12 +227,10 @@ class Reduce(_Reduction):
             else:
                 index = members[0]
                 shaped = values.reshape(layout.leaves[index].shape)
-                arrays[index] = destination.from_host(index, shaped, True, self._in_place[index])
+                arrays[index] = destination.from_host(index, shaped, self._in_place[index])
         for index in plan.empty:
             leaf = layout.leaves[index]
-            arrays[index] = destination.from_host(
-                index, np.empty(leaf.shape, leaf.format.dtype), True
-            )
+            arrays[index] = destination.from_host(index, np.empty(leaf.shape, leaf.format.dtype))
         own.keep(self._buckets, reduced)
         if waiter and self.on_gpu:  # the waiter's streams may not be the caller's
             streams = ordered_streams(self._view)
@@ -270,8 +268,8 @@ class ReduceScatter(_Reduction):
         self._moved = (lengths[shared.view.rank], *rest)
         method = self._plan.buckets[0][1] if self._plan.buckets else None
         format, part = flat.leaves[0].format, (*rest[:dim], self._moved[0], *rest[dim:])
-        self._result = Leaf(format, part, prod(part) * format.itemsize)
-        layout = Layout([self._result], self._layout.encoded_tree, method is not None)
+        self._result = new_leaf(format, part, prod(part) * format.itemsize)
+        layout = new_layout([self._result], self._layout.encoded_tree, method is not None)
         self._destination = destination_for(layout, None, streams)
         self._bucket: HostBucket | GpuBucket
         if method is None:
@@ -297,10 +295,10 @@ class ReduceScatter(_Reduction):
     def finish(self, waiter: bool) -> Any:
         bucket, own, (_, dtype, shape, _) = self._bucket, self._streams, self._result.spec
         if not self._result.nbytes:
-            return self._destination.from_host(0, np.empty(shape, BY_NAME[dtype]), True)
+            return self._destination.from_host(0, np.empty(shape, BY_NAME[dtype]))
         if isinstance(bucket, HostBucket):
             values = np.moveaxis(bucket.result(self._size).reshape(self._moved), 0, self._dim)
-            return self._destination.from_host(0, np.ascontiguousarray(values), True)
+            return self._destination.from_host(0, np.ascontiguousarray(values))
         runtime = bucket.runtime
         with own.on(runtime, own.card.own_device()):
             block = runtime.xp.moveaxis(

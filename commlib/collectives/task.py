@@ -22,14 +22,14 @@ from commlib.gpu.streams import CallStreams
 from commlib.interrupts import is_interrupt, reraise_interrupt
 from commlib.protocol import DeviceLink, HostCollectives, Transfer
 from commlib.runtime.operation import Call, Operation
-from commlib.runtime.receive import Receive
-from commlib.runtime.send import Send
+from commlib.runtime.receive import new_receive
+from commlib.runtime.send import new_send
 from commlib.runtime.transport import TransportError
 from commlib.runtime.view import HAS_FAILED, GroupView
 from commlib.wire.frames import MAX_TAG
 from commlib.wire.layout import VAST
-from commlib.wire.packing import PackedMessage
-from commlib.wire.tree import Flat
+from commlib.wire.packing import pack
+from commlib.wire.tree import flatten
 
 T = TypeVar("T")
 Steps = Generator[list[Operation], list[Any], T]
@@ -131,15 +131,15 @@ class Task(Operation):
         view.tasks.append(self)
 
     def send(self, obj: Any, dst: int) -> Operation:
-        view, flat = self.view, Flat(obj)
-        send = Send(view, self.name, view.peer(dst % self.size, "dst"), self.key[1], False)
-        send.load(PackedMessage(flat, flat.layout(False), VAST))
+        view, flat = self.view, flatten(obj)
+        send = new_send(view, self.name, view.peer(dst % self.size, "dst"), self.tag, False)
+        send.load(pack(flat, VAST))
         view.engine.submit(send)
         return send
 
     def receive(self, src: int, out: Any = None) -> Operation:
         view = self.view
-        receive = Receive(view, self.name, view.peer(src % self.size, "src"), self.key[1], False)
+        receive = new_receive(view, self.name, view.peer(src % self.size, "src"), self.tag, False)
         receive.out = out
         view.engine.post(receive)
         return receive

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from commlib.core.state import OPEN, Peer, Request
+from commlib.core.state import OPEN, Peer, Request, State
 from commlib.wire.frames import Control
 
 GREET = "greet"  # send a hello, and listen for the peer's frames
@@ -32,7 +32,7 @@ class Actions:
         if peer.state is OPEN:
             self.add(TELL, peer, control)
 
-    def finish(self, request: Request, state: str, error: BaseException | None) -> None:
+    def finish(self, request: Request, state: State, error: BaseException | None) -> None:
         request.move(state)
         request.error = error
         request.finished = True

@@ -1,15 +1,18 @@
+cimport cython
+
 from commlib.core.actions cimport Actions
 from commlib.core.state cimport Flow, Message, Peer
 
 cdef long long _SLACK
 
 
+@cython.final
 cdef class Budget:
     cdef Actions _actions
     cdef readonly long long capacity, used
     cdef readonly dict held
 
-    cpdef bint fits(self, nbytes)
+    cpdef bint fits(self, long long nbytes)
     cpdef charge(self, Message message)
     cpdef hold(self, Message message)
     cpdef admit(self, Message message)

@@ -1,6 +1,9 @@
+cimport cython
+
 from commlib.core.state cimport Group, Peer
 
 
+@cython.final
 cdef class Departures:
     cdef object _own
     cdef readonly dict gone, notices, closing

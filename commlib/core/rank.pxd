@@ -1,3 +1,5 @@
+cimport cython
+
 from commlib.core.actions cimport Actions
 from commlib.core.budget cimport Budget
 from commlib.core.departures cimport Departures
@@ -6,6 +8,7 @@ from commlib.core.sender cimport Sender
 from commlib.core.state cimport Group, Message, Peer, Request
 
 
+@cython.final
 cdef class Rank:
     cdef readonly object rank, size, gpu_order
     cdef readonly Peer own

@@ -27,6 +27,7 @@ from commlib.core.state import (
     OPEN,
     POSTED,
     QUEUED,
+    UNMET,
     Group,
     Message,
     Peer,
@@ -65,7 +66,9 @@ class Rank:
         self.budget = Budget(actions, budget)
         self.gpu_order = GpuOrder(rank, actions)
         self.sender = Sender(actions, departures, self.gpu_order, budget, pull_from)
-        self.receiver = Receiver(self.own, actions, self.budget, departures, self.gpu_order)
+        self.receiver = Receiver(
+            self.peers, self.own, actions, self.budget, departures, self.gpu_order
+        )
 
     def peer(self, rank: int) -> Peer:
         if rank not in self.peers:
@@ -75,7 +78,7 @@ class Rank:
     def contact(self, rank: int) -> Peer:
         """Gives the peer, and greets it if this is the first contact."""
         peer = self.peer(rank)
-        if peer.state is NEW:
+        if peer.state is UNMET:
             peer.move(OPEN)
             self.actions.add(GREET, peer, None)
         return peer
@@ -168,7 +171,7 @@ class Rank:
     def _say_goodbye(self, ranks: list[int], goodbye: Goodbye) -> None:
         goodbye.collectives = self.whole.collectives_finished
         for peer in map(self.peer, ranks):
-            if peer.state in (NEW, OPEN, LEAVING):
+            if peer.state in (UNMET, OPEN, LEAVING):
                 self.actions.add(TELL, peer, goodbye)
                 peer.move(CLOSED if peer.state is LEAVING else CLOSING)
                 self.unanswered.pop(peer, None)
@@ -207,7 +210,7 @@ class Rank:
         """Gives up a peer. That is no failure if the two were parting, and needed no more."""
         if peer.state is LOST:
             return
-        parting = peer.state not in (NEW, OPEN)
+        parting = peer.state not in (UNMET, OPEN)
         peer.move(LOST)
         self.lost += 1
         self.unanswered.pop(peer, None)

@@ -9,7 +9,7 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict, deque
+from collections import deque
 from typing import Any
 
 from commlib.core.actions import CHECK, RECEIVE_PAYLOADS, Actions
@@ -30,9 +30,10 @@ from commlib.core.state import (
     Peer,
     Request,
     Slot,
+    State,
 )
 from commlib.errors import PeerError, UsageError
-from commlib.wire.frames import PULL_LANE, Ask, Envelope, Key, Pull
+from commlib.wire.frames import PULL_LANE, Ask, Envelope, Key, Pull, group_of, key_of
 
 # Parking costs a copy, so a receive that is about to come gets the time that the copy would take.
 _PARK_AFTER = 0.002
@@ -40,32 +41,42 @@ _PARK_BYTES_PER_SECOND = 1e9
 _PARK_WHEN_STALLED = 0.01
 _PARK_CHANNEL_AFTER = 0.5  # a channel's sender is paced by its receiver, unless that stops reading
 
-_Posted = dict[Key, OrderedDict[Request, None]]
-
 
 class Receiver:
     def __init__(
-        self, own: Peer, actions: Actions, budget: Budget, departures: Departures, order: GpuOrder
+        self,
+        peers: dict[int, Peer],
+        own: Peer,
+        actions: Actions,
+        budget: Budget,
+        departures: Departures,
+        order: GpuOrder,
     ) -> None:
+        self._peers = peers
         self._own = own
         self._actions = actions
         self._budget = budget
         self._departures = departures
         self._gpu_order = order
         self._count = 0
-        self.posted_any: _Posted = {}
-        self.senders: dict[Peer, None] = {}  # the peers that have unexpected or offered messages
+        self.posted_any: dict[Key, Request] = {}  # the first of each ring of receives
+        self.senders: dict[Peer, None] = {}  # the peers that have unexpected messages
         self.discards: dict[Message, None] = {}  # unwanted, and in need of scratch memory
         self.asks: dict[Flow, tuple[Peer, Ask]] = {}
 
     def post(self, receive: Request) -> None:
         key, peer = receive.key, receive.peer
-        if self._departures.is_closing(key[0]):
+        if self._departures.is_closing(receive.group.id):
             self._actions.finish(receive, FAILED, closed_before(receive))
             return
         if peer is None:
             peer = self._oldest_sender(key)
-        if peer is not None and key in peer.unexpected and key not in peer.offered:
+        if (
+            peer is not None
+            and peer.unexpected
+            and key in peer.unexpected
+            and key not in peer.offered
+        ):
             self._offer(self._dequeue(peer, key), receive)
             return
         error = self._why_no_message(receive)
@@ -76,13 +87,17 @@ class Receiver:
         receive.order = self._count
         receive.move(POSTED)
         table = self.posted_any if receive.peer is None else receive.peer.posted
-        queue = table.get(key)
-        if queue is None:
-            queue = table[key] = OrderedDict()
-        queue[receive] = None
+        first = table.get(key)
+        if first is None:
+            table[key] = receive
+        else:
+            last = first.earlier or first
+            receive.earlier, receive.later = last, first
+            last.later = first.earlier = receive
 
     def arrive(self, peer: Peer, envelope: Envelope, now: float) -> None:
-        message, key = Message(peer, envelope), envelope.key
+        message, key = Message.__new__(Message), envelope.key
+        message.set_up(peer, envelope)
         self._count += 1
         message.arrived, message.order = now, self._count
         self._budget.charge(message)
@@ -90,7 +105,7 @@ class Receiver:
             self.asks.pop(message.flow, None)  # the send that asked was cancelled
         if message.parts:
             peer.receiving[message] = None
-        receive = None if key in peer.offered else self._next_receive(peer, key)
+        receive = None if peer.offered and key in peer.offered else self._next_receive(peer, key)
         if receive is not None:
             self._offer(message, receive)
         elif self._is_wanted(peer, key):
@@ -113,7 +128,7 @@ class Receiver:
             self._actions.finish(receive, DONE, None)
         self._match(message.peer, receive.key)
 
-    def decline(self, receive: Request, state: str, error: BaseException | None) -> None:
+    def decline(self, receive: Request, state: State, error: BaseException | None) -> None:
         """Ends a receive that is posted or matched, or puts a finished one's message back."""
         message = receive.message
         if message is None:
@@ -147,7 +162,7 @@ class Receiver:
         """
         budget, due, planned = self._budget, list(self.discards), 0
         for flow, (peer, ask) in list(self.asks.items()):
-            key = (ask.group, ask.channel_or_tag)
+            key = key_of(ask.group, ask.channel_or_tag)
             if budget.fits(ask.nbytes) or self._is_awaited(peer, key) or self._is_unwanted(key):
                 del self.asks[flow]
                 budget.lend(peer, flow, ask.nbytes)
@@ -205,25 +220,23 @@ class Receiver:
     def _offer(self, message: Message, receive: Request) -> None:
         peer = message.peer
         peer.offered[receive.key] = message
-        self.senders[peer] = None
         message.receive, receive.message, receive.peer = receive, message, peer
         receive.move(MATCHED)
-        self._actions.add(CHECK, peer, receive)
+        if not receive.blocking:
+            self._actions.add(CHECK, peer, receive)
 
     def _match(self, peer: Peer, key: Key) -> None:
         """Goes on after an offer, with the next message and the next receive."""
-        if key in peer.offered:
+        if peer.offered and key in peer.offered:
             return
-        if key in peer.unexpected:
+        if peer.unexpected and key in peer.unexpected:
             receive = self._next_receive(peer, key)
             if receive is not None:
                 self._offer(self._dequeue(peer, key), receive)
                 return
             self.drop_unwanted(peer, [key])
-        if not (peer.unexpected or peer.offered):
-            self.senders.pop(peer, None)
         if self._departures.gone or self._departures.notices:
-            self.end_hopeless([*peer.posted.get(key, ()), *self.posted_any.get(key, ())])
+            self.end_hopeless(_ring(peer.posted.get(key)) + _ring(self.posted_any.get(key)))
 
     def _oldest_sender(self, key: Key) -> Peer | None:
         oldest, lowest = None, 0
@@ -236,10 +249,9 @@ class Receiver:
 
     def _next_receive(self, peer: Peer, key: Key) -> Request | None:
         """Removes and gives the earliest receive that a message from this peer would match."""
-        queue = peer.posted.get(key)
-        receive = None if queue is None else next(iter(queue))
+        receive = peer.posted.get(key)
         if self.posted_any and key in self.posted_any:
-            other = next(iter(self.posted_any[key]))
+            other = self.posted_any[key]
             if receive is None or other.order < receive.order:
                 receive = other
         if receive is not None:
@@ -248,11 +260,17 @@ class Receiver:
 
     def _unpost(self, receive: Request) -> None:
         table = self.posted_any if receive.peer is None else receive.peer.posted
-        queue = table[receive.key]
-        if len(queue) == 1:
+        earlier, later = receive.earlier, receive.later
+        if earlier is None or later is None:
             del table[receive.key]
+            return
+        if table[receive.key] is receive:
+            table[receive.key] = later
+        receive.earlier = receive.later = None
+        if earlier is later:
+            later.earlier = later.later = None
         else:
-            del queue[receive]
+            earlier.later, later.earlier = later, earlier
 
     def _enqueue(self, message: Message, first: bool) -> None:
         peer, key = message.peer, message.envelope.key
@@ -269,14 +287,19 @@ class Receiver:
     def _dequeue(self, peer: Peer, key: Key) -> Message:
         queue = peer.unexpected[key]
         if len(queue) == 1:
-            del peer.unexpected[key]
+            self._forget_queue(peer, key)
         return queue.popleft()
+
+    def _forget_queue(self, peer: Peer, key: Key) -> None:
+        del peer.unexpected[key]
+        if not peer.unexpected:
+            del self.senders[peer]
 
     def _is_awaited(self, peer: Peer, key: Key) -> bool:
         return key in peer.posted or key in self.posted_any
 
     def _is_unwanted(self, key: Key) -> bool:
-        return self._departures.is_closing(key[0])
+        return self._departures.is_closing(group_of(key))
 
     def _is_wanted(self, peer: Peer, key: Key) -> bool:
         # A peer must hear this rank's goodbye first, or it would think its message received.
@@ -290,16 +313,19 @@ class Receiver:
     def drop_unwanted(self, peer: Peer, keys: list[Key]) -> None:
         for key in keys:
             if not self._is_wanted(peer, key):
-                for message in peer.unexpected.pop(key):
+                for message in peer.unexpected[key]:
                     self._discard(message)
+                self._forget_queue(peer, key)
 
     def _why_no_message(self, receive: Request) -> PeerError | None:
         departures, key, peer = self._departures, receive.key, receive.peer
+        if not (departures.gone or departures.notices):
+            return None
         if peer is not None:
             reason = None if key in peer.offered else departures.reason(receive.group, peer)
-        elif (departures.gone or departures.notices) and departures.all_others_left(receive.group):
+        elif departures.all_others_left(receive.group):
             coming = [send.key for send in self._own.flow.backlog]
-            coming += [key for sender in self.senders if key in sender.offered]
+            coming += [key for sender in self._peers.values() if key in sender.offered]
             reason = None if key in coming else "every other rank has closed"
         else:
             return None
@@ -310,7 +336,7 @@ class Receiver:
     def posted(self, peers: list[Peer]) -> list[Request]:
         """Lists the receives that these peers' messages could match."""
         tables = [self.posted_any, *[peer.posted for peer in peers]]
-        return [receive for table in tables for queue in table.values() for receive in queue]
+        return [receive for table in tables for first in table.values() for receive in _ring(first)]
 
     def end_hopeless(self, receives: list[Request]) -> None:
         """Fails those of the posted receives for which no message can come any more."""
@@ -320,6 +346,14 @@ class Receiver:
 
     def withdraw(self, receive: Request, error: BaseException | None) -> None:
         self.decline(receive, CANCELLED, error)
+
+
+def _ring(first: Request | None) -> list[Request]:
+    receives, receive = [], first
+    while receive is not None:
+        receives.append(receive)
+        receive = None if receive.later is first else receive.later
+    return receives
 
 
 def closed_before(receive: Request) -> UsageError:

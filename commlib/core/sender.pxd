@@ -5,6 +5,7 @@ from commlib.core.departures cimport Departures
 from commlib.core.state cimport Flow, Peer, Request
 
 
+@cython.final
 cdef class Sender:
     cdef Actions _actions
     cdef Departures _departures

@@ -43,7 +43,7 @@ class Sender:
         if reason is not None:
             self._actions.finish(send, FAILED, PeerError(f"{send}: cannot send, as {reason}"))
             return
-        flow = peer.flow_of(send.key[1])
+        flow = peer.flow_of(send.tag)
         if flow.backlog or not _may_start(send, flow):
             send.move(QUEUED)
             flow.backlog[send] = self.unfinished[send] = None
@@ -58,7 +58,7 @@ class Sender:
             if not _may_start(send, flow):
                 if send.cost > flow.window and flow.credit > 0 and flow.asked_for is not send:
                     flow.asked_for = send
-                    self._actions.tell(peer, Ask(send.key[0], send.key[1], send.cost))
+                    self._actions.tell(peer, Ask(send.group.id, send.tag, send.cost))
                 return
             self._unqueue(send, flow)
             self._start(send, peer, flow)
@@ -146,7 +146,7 @@ class Sender:
     def withdraw(self, send: Request, error: BaseException | None) -> None:
         peer = send.peer
         assert peer is not None
-        flow = peer.flow_of(send.key[1])
+        flow = peer.flow_of(send.tag)
         self._unqueue(send, flow)
         self._actions.finish(send, CANCELLED, error)
         self.advance(peer, flow)

@@ -1,6 +1,19 @@
+cimport cython
+
+from commlib.wire cimport frames
 from commlib.wire.frames cimport Envelope
 
 
+cdef long long _OVERHEAD, _FIRST_CHANNEL_TAG, _PULL_LANE
+
+
+@cython.final
+cdef class State:
+    cdef readonly str name
+    cdef public long bit, moves
+
+
+@cython.final
 cdef class Group:
     cdef readonly object id
     cdef readonly tuple members
@@ -11,6 +24,7 @@ cdef class Group:
     cpdef rank_of(self, member)
 
 
+@cython.final
 cdef class Flow:
     cdef readonly object id, backlog
     cdef readonly long long window
@@ -18,17 +32,18 @@ cdef class Flow:
     cdef public object asked_for
 
 
+@cython.final
 cdef class Peer:
     cdef readonly object rank, pulled
-    cdef readonly str state
+    cdef readonly State state
     cdef public object goodbye, roll_call, connection
     cdef readonly Flow flow
     cdef readonly dict channel_flows, sending, posted, unexpected, offered, receiving
     cdef public long long channels_opened, serial, next_lane
     cdef public list free_lanes, finished_lanes
 
-    cpdef move(self, str state)
-    cpdef Flow flow_of(self, tag)
+    cpdef move(self, State state)
+    cpdef Flow flow_of(self, long long tag)
 
 
 cdef class Message
@@ -36,16 +51,18 @@ cdef class Message
 
 cdef class Request:
     cdef readonly Group group
-    cdef readonly tuple key
+    cdef readonly object key
+    cdef readonly long long tag
     cdef public Peer peer
-    cdef readonly str state
-    cdef public bint finished, observed, snapshot
+    cdef readonly State state
+    cdef public bint finished, blocking, observed, snapshot
     cdef public object error, slot
     cdef public long long cost, host_bytes, serial, stamp, lane, parts, order
     cdef public Message message
+    cdef public Request earlier, later
 
-    cpdef set_up(self, Group group, tag)
-    cpdef move(self, str state)
+    cpdef set_up(self, Group group, long long tag)
+    cpdef move(self, State state)
 
 
 cdef class Message:
@@ -58,4 +75,5 @@ cdef class Message:
     cdef public bint credited, admitted, may_park
     cdef public double arrived
 
+    cpdef set_up(self, Peer peer, Envelope envelope)
     cpdef long long size(self)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections import OrderedDict, deque
+from itertools import count
 from typing import Any
 
+from commlib.wire import frames
 from commlib.wire.frames import (
     FIRST_CHANNEL_TAG,
     FIRST_PAYLOAD_LANE,
@@ -17,16 +19,31 @@ from commlib.wire.frames import (
 WINDOW = 2 << 20  # bytes of frames that a peer may send before it hears back
 CHANNEL_WINDOW = 512 << 10
 OVERHEAD = 1024  # what a waiting message costs its receiver, beyond its frame
+_OVERHEAD, _FIRST_CHANNEL_TAG, _PULL_LANE = OVERHEAD, FIRST_CHANNEL_TAG, PULL_LANE  # in C
+_BITS = count()
 
-NEW = "new"
 
-QUEUED = "queued"  # a send that waits for credit
-POSTED = "posted"  # a receive that waits for a message
-MATCHED = "matched"  # a receive that has been offered a message, and may still refuse it
-TRANSFERRING = "transferring"  # too late to cancel
-DONE = "done"
-FAILED = "failed"
-CANCELLED = "cancelled"
+class State:
+    """Has one bit of its own, so that a move is checked against the tables in one step."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.bit = 1 << next(_BITS)
+        self.moves = 0
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+NEW = State("new")
+
+QUEUED = State("queued")  # a send that waits for credit
+POSTED = State("posted")  # a receive that waits for a message
+MATCHED = State("matched")  # a receive that has been offered a message, and may still refuse it
+TRANSFERRING = State("transferring")  # too late to cancel
+DONE = State("done")
+FAILED = State("failed")
+CANCELLED = State("cancelled")
 
 REQUEST_MOVES = {
     NEW: {QUEUED, POSTED, MATCHED, TRANSFERRING, FAILED, CANCELLED},
@@ -35,24 +52,29 @@ REQUEST_MOVES = {
     MATCHED: {TRANSFERRING, DONE, FAILED, CANCELLED},
     TRANSFERRING: {DONE, FAILED},
     DONE: {CANCELLED},  # a receive whose message is put back
-    FAILED: set[str](),
-    CANCELLED: set[str](),
+    FAILED: set[State](),
+    CANCELLED: set[State](),
 }
 
-OPEN = "open"
-CLOSING = "closing"  # this rank has said goodbye, and the peer has not
-LEAVING = "leaving"  # the peer has said goodbye, and this rank has not
-CLOSED = "closed"
-LOST = "lost"  # the transport has failed
+UNMET = State("unmet")
+OPEN = State("open")
+CLOSING = State("closing")  # this rank has said goodbye, and the peer has not
+LEAVING = State("leaving")  # the peer has said goodbye, and this rank has not
+CLOSED = State("closed")
+LOST = State("lost")  # the transport has failed
 
 PEER_MOVES = {
-    NEW: {OPEN, CLOSING, LEAVING, LOST},
+    UNMET: {OPEN, CLOSING, LEAVING, LOST},
     OPEN: {CLOSING, LEAVING, LOST},
     CLOSING: {CLOSED, LOST},
     LEAVING: {CLOSED, LOST},
     CLOSED: {LOST},
-    LOST: set[str](),
+    LOST: set[State](),
 }
+
+
+for _state, _next in (REQUEST_MOVES | PEER_MOVES).items():
+    _state.moves = sum([each.bit for each in _next])
 
 
 class IllegalMove(AssertionError):
@@ -93,7 +115,7 @@ class Peer:
 
     def __init__(self, rank: int) -> None:
         self.rank = rank
-        self.state = NEW
+        self.state = UNMET
         self.goodbye: Goodbye | None = None
         self.roll_call: int | None = None  # its last answer
         self.connection: Any = None  # the runtime's own
@@ -107,19 +129,19 @@ class Peer:
         self.free_lanes: list[int] = []
         self.next_lane = FIRST_PAYLOAD_LANE
 
-        self.posted: dict[Key, OrderedDict[Request, None]] = {}
+        self.posted: dict[Key, Request] = {}  # the first of each ring of receives
         self.unexpected: dict[Key, deque[Message]] = {}
         self.offered: dict[Key, Message] = {}  # the messages behind such a one wait for its fate
         self.receiving: dict[Message, None] = {}  # messages with payloads still to come
         self.finished_lanes: list[int] = []  # to go back with the next credit
 
-    def move(self, state: str) -> None:
-        if state not in PEER_MOVES[self.state]:
+    def move(self, state: State) -> None:
+        if not state.bit & self.state.moves:
             raise IllegalMove(f"a peer cannot go from {self.state} to {state}")
         self.state = state
 
     def flow_of(self, tag: int) -> Flow:
-        if tag < FIRST_CHANNEL_TAG:
+        if tag < _FIRST_CHANNEL_TAG:
             return self.flow
         if tag not in self.channel_flows:
             self.channel_flows[tag] = Flow(tag)
@@ -151,11 +173,13 @@ class Request:
     def set_up(self, group: Group, tag: int) -> None:
         """Is `__init__` for subclasses, as a compiled call to a method costs far less."""
         self.group = group
-        self.key: Key = (group.id, tag)
+        self.tag = tag
+        self.key = frames.key_of(group.id, tag)
         self.peer: Peer | None = None  # None for a receive from any rank, until it is matched
         self.state = NEW
         self.finished = False
         self.error: BaseException | None = None
+        self.blocking = False  # whether its caller stays to do its work, and so needs no action
         self.observed = False  # whether its end is reported as an action
 
         self.cost = 0  # a send's frame, in credit; 0 until the frame is ready
@@ -163,14 +187,16 @@ class Request:
         self.slot: Slot | None = None  # its GPU payloads
         self.snapshot = False  # whether those are a copy, so that the caller need not wait
         self.serial = self.stamp = 0
-        self.lane = PULL_LANE
+        self.lane = _PULL_LANE
         self.parts = 0  # host and GPU, as far as they are still in flight
 
         self.order = 0  # a receive's place among the posted ones
+        self.earlier: Request | None = None  # its neighbours in a ring of those with one key
+        self.later: Request | None = None
         self.message: Message | None = None
 
-    def move(self, state: str) -> None:
-        if state not in REQUEST_MOVES[self.state]:
+    def move(self, state: State) -> None:
+        if not state.bit & self.state.moves:
             raise IllegalMove(f"a request cannot go from {self.state} to {state}")
         self.state = state
 
@@ -178,11 +204,11 @@ class Request:
 class Message:
     """A message that has arrived, though perhaps without its payloads."""
 
-    def __init__(self, peer: Peer, envelope: Envelope) -> None:
+    def set_up(self, peer: Peer, envelope: Envelope) -> None:
         self.peer = peer
         self.envelope = envelope
-        self.flow = peer.flow_of(envelope.key[1])
-        self.cost = envelope.length + OVERHEAD
+        self.flow = peer.flow_of(envelope.tag)
+        self.cost = envelope.length + _OVERHEAD
         self.parts = 0  # host and GPU payloads, as far as they are still to come
         if envelope.serial:
             self.parts = bool(envelope.host_sizes) + bool(envelope.gpu_sizes)

@@ -14,8 +14,8 @@ from commlib.errors import UsageError
 from commlib.gpu.streams import CallStreams
 from commlib.protocol import Span
 from commlib.wire.layout import Format, Layout
-from commlib.wire.out_tree import OutTree
-from commlib.wire.unpacking import Destination, HostBuffer, needs_gpu
+from commlib.wire.out_tree import OutTree, match
+from commlib.wire.unpacking import Destination, HostBuffer, needs_gpu, new_destination
 
 _Place = tuple[Adapter, int, Any]  # the device or HOST, and the array of `out` or None
 
@@ -30,7 +30,7 @@ class GpuDestination(Destination):
         streams: CallStreams,
         may_import: bool = True,
     ) -> None:
-        super().__init__(layout, out, framework, may_import)
+        self.set_up(layout, out, framework, may_import)
         self.streams = streams
         self._devices: dict[Format, int] = {}
         self._in_place: dict[int, Any] = {}  # arrays that land in their final GPU memory
@@ -126,11 +126,11 @@ class GpuDestination(Destination):
             arrays[index] = self.from_gpu(index, span.part(offset, nbytes))
             offset += nbytes
 
-    def from_host(self, index: int, values: Array, owned: bool, in_place: bool = False) -> Any:
+    def from_host(self, index: int, values: Array, in_place: bool = False) -> Any:
         for position, (adapter, device, array) in enumerate(self._places(index)):
             if array is None:
                 if device == HOST:
-                    return adapter.wrap(values if owned else values.copy())
+                    return adapter.wrap(values)
                 return self._upload(index, values, adapter, device, None)
             if device != HOST:
                 self._upload(index, values, adapter, device, array)
@@ -186,10 +186,10 @@ def destination_for(
     layout: Layout, out: Any, streams: CallStreams, framework: str | None = None
 ) -> Destination:
     """Checks `out` against a collective's or a channel's message, or raises."""
-    tree = None if out is None else OutTree(layout, out)
+    tree = None if out is None else match(layout, out)
     if needs_gpu(layout, tree, framework, None):
         return GpuDestination(layout, tree, framework, None, streams)
-    return Destination(layout, tree, framework)
+    return new_destination(layout, tree, framework, True)
 
 
 def _device(adapter: Adapter, sent_on_gpu: bool, wanted: int | None, streams: CallStreams) -> int:

@@ -9,7 +9,7 @@ from commlib.arrays.dtypes import Array, as_bytes
 from commlib.gpu.streams import CallStreams
 from commlib.protocol import Span
 from commlib.wire.layout import Leaf
-from commlib.wire.packing import PackedMessage
+from commlib.wire.packing import PackedMessage, pack
 from commlib.wire.tree import Flat
 
 
@@ -60,7 +60,7 @@ class GpuPackedMessage(PackedMessage):
         layout = flat.layout(enter_streams(flat, streams))
         if name is not None:
             streams.refuse_capture(name)
-        super().__init__(flat, layout, streams.card.engine.limit, agreed)
+        self.set_up(flat, layout, streams.card.engine.limit, agreed)
         if not layout.gpu_sizes:
             self.staging = streams.record()
             streams.keep(flat.arrays, self.small, self.large)
@@ -69,17 +69,12 @@ class GpuPackedMessage(PackedMessage):
         if copied:
             streams.keep(copied)  # their allocator may know nothing of the stream that copies them
 
-    def small_bytes(self, leaf: Leaf, array: Any) -> Any:
+    def bytes_of(self, leaf: Leaf, array: Any) -> Any:
         if not leaf.nbytes:
             return b""
         if leaf.format.on_gpu:
-            return self.large_bytes(leaf, array)
-        return PackedMessage.small_bytes(self, leaf, array)
-
-    def large_bytes(self, leaf: Leaf, array: Any) -> memoryview:
-        if leaf.format.on_gpu:
-            return download(adapter_of(leaf), array, self._streams).data
-        return PackedMessage.large_bytes(self, leaf, array)
+            return download(adapter_of(leaf), array, self._streams)
+        return PackedMessage.bytes_of(self, leaf, array)
 
     def _span(self, flat: Flat, group: list[int], snapshot: bool, copied: list[Any]) -> Span:
         """Gives the arrays back to back. Those that it does not show in place go into `copied`."""
@@ -101,7 +96,7 @@ def pack_now(
 ) -> PackedMessage:
     """Packs any message, and waits until its host bytes can be read."""
     if not flat.on_gpu:
-        return PackedMessage(flat, flat.layout(False), streams.card.engine.limit, agreed)
+        return pack(flat, streams.card.engine.limit, agreed)
     packed = GpuPackedMessage(flat, streams, name, False, agreed)
     if packed.staging:
         streams.card.catch_up(packed.staging)

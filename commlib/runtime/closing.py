@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from time import monotonic
 
-from commlib.core.state import Request
 from commlib.errors import CommTimeout
 from commlib.runtime.operation import Call
 from commlib.runtime.report import situation

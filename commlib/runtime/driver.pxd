@@ -1,16 +1,21 @@
 cimport cython
 
+from commlib cimport primitives
+from commlib.runtime cimport transport
+from commlib.wire cimport frames
 from commlib.core.rank cimport Rank
 from commlib.core.state cimport Message, Peer
 from commlib.runtime.operation cimport Operation
 from commlib.runtime.transport cimport Connection, Hellos, PendingTransfers
 from commlib.wire.frames cimport Envelope
 
-cdef int _FRAMES_PER_POLL
+cdef int _FRAMES_PER_POLL, _POLLS_PER_SPIN
 
 
+@cython.final
 cdef class Driver:
-    cdef public object gpu, limit
+    cdef public object gpu
+    cdef public long long limit
     cdef readonly object backend
     cdef readonly Rank core
     cdef public bint changing
@@ -38,9 +43,9 @@ cdef class Driver:
     cdef _activate(self, Peer peer)
     @cython.locals(envelope=Envelope)
     cdef _read(self, Peer peer, data)
-    @cython.locals(connection=Connection, unmatched=bint)
-    cpdef poll_peer(self, Peer peer, Operation awaited)
-    cdef bint _poll_frame(self, Peer peer, Connection connection)
+    @cython.locals(connection=Connection, unmatched=bint, polls=int)
+    cpdef poll_peer(self, Peer peer, Operation awaited, bint spin)
+    cdef bint _poll_frame(self, Peer peer, Connection connection, int polls)
     @cython.locals(pending=PendingTransfers, message=Message)
     cdef _poll_payloads(self, Connection connection)
     @cython.locals(peer=Peer, connection=Connection, parted=bint)

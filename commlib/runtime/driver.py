@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
-from time import monotonic
 from typing import Any
 
+from commlib import primitives
+from commlib.arrays.dtypes import memory_of
 from commlib.core.actions import (
     CHECK,
     FAIL,
@@ -25,6 +26,7 @@ from commlib.core.state import DONE, LOST, OPEN, POSTED, Message, Peer
 from commlib.errors import CommError, PeerError, ProtocolError
 from commlib.inprocess import Mailbox, ThreadBackend
 from commlib.protocol import Bytes, P2PBackend, Transfer
+from commlib.runtime import transport
 from commlib.runtime.devices import Devices
 from commlib.runtime.operation import Operation
 from commlib.runtime.transport import (
@@ -33,14 +35,12 @@ from commlib.runtime.transport import (
     Hellos,
     PendingTransfers,
     TransportError,
-    is_done,
-    reap,
 )
 from commlib.wire import frames
-from commlib.wire.frames import Envelope, Goodbye, control_frame, read_frame, set_route
-from commlib.wire.unpacking import memory_of
+from commlib.wire.frames import Envelope, Goodbye, control_frame, set_route
 
 _FRAMES_PER_POLL = 64  # from one peer
+_POLLS_PER_SPIN = 16  # of the one transfer that a waiter needs, with nothing in between
 _NAMING_SECONDS = 1.0  # a native collective's error names no rank, but that rank's connection will
 
 ABANDONED: list[object] = []  # memory that a failed transport may still touch
@@ -89,7 +89,8 @@ class Driver:
                     self._perform(kind, peer, subject)
                 except TransportError as error:
                     self.blame(peer, error)
-        del pending[:]
+        if position:
+            pending.clear()
         self.progress += 1
         self.changing = False
 
@@ -120,7 +121,7 @@ class Driver:
                 observer(operation)
             if operation.fills_out and operation.state is DONE:
                 self.deferred[operation] = None
-        elif not operation.blocking:
+        else:
             self.deferred[operation] = None
 
     def _perform(self, kind: str, peer: Peer, subject: Any) -> None:
@@ -195,23 +196,24 @@ class Driver:
 
     def _read(self, peer: Peer, data: Bytes) -> None:
         core = self.core
-        frame = read_frame(data, self.limit, core.size)
+        frame = frames.read_frame(data, self.limit, core.size)
         if type(frame) is not Envelope:
             core.hear(peer, frame)  # type: ignore[arg-type]
             peer.connection.listening = peer.goodbye is None
         elif core.failure is None:
             envelope: Envelope = frame
-            core.receiver.arrive(peer, envelope, monotonic() if envelope.serial else 0.0)
+            core.receiver.arrive(peer, envelope, primitives.clock() if envelope.serial else 0.0)
 
-    def poll_peer(self, peer: Peer, awaited: Operation | None) -> None:
+    def poll_peer(self, peer: Peer, awaited: Operation | None, spin: bool) -> None:
         """Reads the peer's frames, up to the one that matches `awaited`, and moves its payloads."""
         connection: Connection | None = peer.connection
         if connection is None or peer.state is LOST:
             return
         unmatched = awaited is not None and awaited.state is POSTED
+        polls = _POLLS_PER_SPIN if spin and unmatched else 1
         try:
             for _ in range(_FRAMES_PER_POLL):
-                if not (connection.listening and self._poll_frame(peer, connection)):
+                if not (connection.listening and self._poll_frame(peer, connection, polls)):
                     break
                 if unmatched and awaited is not None and awaited.state is not POSTED:
                     return
@@ -225,13 +227,12 @@ class Driver:
             connection.listening = False
             self.commit()
 
-    def _poll_frame(self, peer: Peer, connection: Connection) -> bool:
+    def _poll_frame(self, peer: Peer, connection: Connection, polls: int) -> bool:
         if connection.arrival is None:
             self.changing = True
             connection.listen()
             self.changing = False
-        assert connection.arrival is not None
-        if not is_done(connection.arrival):
+        if not connection.has_arrived(polls):
             return False
         self.changing = True
         frame = connection.take_frame(self.limit, self.core.size)
@@ -242,7 +243,7 @@ class Driver:
 
     def _poll_payloads(self, connection: Connection) -> None:
         for pending in connection.outgoing[:]:
-            if self.core.failure is None and reap(pending.transfers):
+            if self.core.failure is None and transport.reap(pending.transfers):
                 self.changing = True
                 connection.seal(pending)
                 self.core.sender.part_sent(pending.owner, True)
@@ -250,7 +251,7 @@ class Driver:
                 self.commit()
         while connection.incoming and self.core.failure is None:
             pending = connection.incoming[0]
-            if not reap(pending.transfers):
+            if not transport.reap(pending.transfers):
                 break
             self.changing = True
             connection.incoming.popleft()
@@ -265,7 +266,7 @@ class Driver:
             self._poll_hellos()
         parted = False
         for peer in self.active:
-            self.poll_peer(peer, awaited)
+            self.poll_peer(peer, awaited, hurried and len(self.active) == 1 and not self.wakes)
             connection: Connection = peer.connection
             if peer.state is not OPEN:
                 parted = True
@@ -284,7 +285,7 @@ class Driver:
 
     def _reap_sends(self, peer: Peer, connection: Connection) -> None:
         try:
-            reap(connection.sending)
+            transport.reap(connection.sending)
         except TransportError as error:
             self.blame(peer, error)
             self.commit()
@@ -303,7 +304,7 @@ class Driver:
         while hellos.sending:
             rank, transfer = hellos.sending[0]
             try:
-                if self.core.peers[rank].state is not LOST and not is_done(transfer):
+                if self.core.peers[rank].state is not LOST and not transport.is_done(transfer):
                     break
             except TransportError as error:
                 self.blame(self.core.peers[rank], error)
@@ -317,7 +318,7 @@ class Driver:
                     hellos.listen()
                     self.changing = False
                 assert hellos.arrival is not None
-                if not is_done(hellos.arrival):
+                if not transport.is_done(hellos.arrival):
                     return
                 self.changing = True
                 self._read_hello(hellos.take())
@@ -359,23 +360,23 @@ class Driver:
         pending.transfers.append(transfer)
         self.natives.append(pending)
         self.natives_until = (
-            max(self.natives_until, monotonic()) + nbytes / SLOWEST_BYTES_PER_SECOND
+            max(self.natives_until, primitives.clock()) + nbytes / SLOWEST_BYTES_PER_SECOND
         )
 
     def _poll_natives(self) -> None:
         if self._native_fault is not None:
             error, deadline = self._native_fault
-            if error.local or monotonic() > deadline:
+            if error.local or primitives.clock() > deadline:
                 self.blame(None, error)
                 self.commit()
             return
         while self.natives:
             pending = self.natives[0]
             try:
-                if not reap(pending.transfers):
+                if not transport.reap(pending.transfers):
                     return
             except TransportError as fault:
-                self._native_fault = fault, monotonic() + _NAMING_SECONDS
+                self._native_fault = fault, primitives.clock() + _NAMING_SECONDS
                 return
             self.changing = True
             del self.natives[0]

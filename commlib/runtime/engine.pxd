@@ -1,5 +1,7 @@
 cimport cython
 
+from commlib cimport primitives
+from commlib.primitives cimport Lock
 from commlib.core.rank cimport Rank
 from commlib.core.state cimport Message, Peer
 from commlib.runtime.driver cimport Driver
@@ -10,8 +12,10 @@ cdef int _SPINS, _SWEEP_EVERY
 cdef double _YIELD_SECONDS, _PARKING_SECONDS
 
 
+@cython.final
 cdef class Engine:
-    cdef readonly object backend, rank, size, limit, gpu, alarm
+    cdef readonly object backend, rank, size, gpu, alarm
+    cdef readonly long long limit
     cdef public double timeout
     cdef readonly bint threaded
     cdef readonly Rank core
@@ -21,7 +25,7 @@ cdef class Engine:
     cdef readonly dict waiters, claims
     cdef long long _polls
     cdef double _next_parking
-    cdef object _lock, _acquire, _release
+    cdef Lock _lock
 
     cpdef check(self)
     cdef _begin(self)

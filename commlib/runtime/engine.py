@@ -12,18 +12,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from queue import SimpleQueue
-from threading import RLock
-from time import monotonic
 from typing import Any, TypeVar
 
 import numpy as np
 
+from commlib import primitives
 from commlib.arrays.dtypes import BYTE
 from commlib.arrays.memory import allocate
 from commlib.core.rank import Rank
-from commlib.core.state import DONE, MATCHED, POSTED, QUEUED, TRANSFERRING, Message, Peer
+from commlib.core.state import DONE, MATCHED, POSTED, QUEUED, TRANSFERRING, Message, Peer, State
 from commlib.errors import CommError, ProtocolError, UsageError
 from commlib.interrupts import is_interrupt, release_if_held
+from commlib.primitives import Lock
 from commlib.protocol import MAX_TRANSFER, P2PBackend, Transfer
 from commlib.runtime.devices import Devices
 from commlib.runtime.driver import ABANDONED, Driver
@@ -35,7 +35,7 @@ from commlib.wire.unpacking import Destination, HostBuffer
 
 _T = TypeVar("_T")
 
-_SPINS = 64  # polls before the first yield: about as long as a reply takes
+_SPINS = 16  # rounds of polls before the first yield: about as long as a reply takes
 _SWEEP_EVERY = 16  # a waiter polls its own peer more often than the others
 _YIELD_SECONDS = 0.002  # it then yields for this long, and then sleeps
 _PARKING_SECONDS = 0.001  # between looks at the held messages
@@ -61,12 +61,8 @@ class Engine:
         self.alarm: SimpleQueue[None] = SimpleQueue()
         self._polls = 0
         self._next_parking = 0.0
-        self._new_lock()
+        self._lock = Lock()
         ENGINES.append(self)
-
-    def _new_lock(self) -> None:
-        self._lock = RLock()
-        self._acquire, self._release = self._lock.acquire, self._lock.release
 
     def attach(self, gpu: Devices) -> None:
         self.gpu = self.driver.gpu = gpu
@@ -81,12 +77,12 @@ class Engine:
             raise type(failure)(*failure.args)
 
     def _begin(self) -> None:
-        self._acquire()
+        self._lock.acquire()
         self.driver.changing = True
 
     def _commit(self) -> None:
         self.driver.commit()
-        self._release()
+        self._lock.release()
 
     def change(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """Runs a function that changes the protocol's state, and performs what follows from it."""
@@ -100,18 +96,18 @@ class Engine:
         self._begin()
         result = function()
         self.driver.commit_quietly()
-        self._release()
+        self._lock.release()
         return result
 
     def is_changing(self) -> bool:
         """True if this thread has the state half changed."""
-        return bool(self._lock._is_owned() and self.driver.changing)  # type: ignore[attr-defined]
+        return bool(self._lock._is_owned() and self.driver.changing)
 
     def inspect(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """Runs a function that only reads the protocol's state."""
-        self._acquire()
+        self._lock.acquire()
         result = function(*arguments)
-        self._release()
+        self._lock.release()
         return result
 
     def fail(self, error: CommError) -> None:
@@ -144,7 +140,7 @@ class Engine:
         self.driver.deferred.pop(send, None)
         if send.state is QUEUED and send.peer is not None and not send.cost:
             send.frame, send.cost = frame, cost
-            self.core.sender.advance(send.peer, send.peer.flow_of(send.key[1]))
+            self.core.sender.advance(send.peer, send.peer.flow_of(send.tag))
         self._commit()
 
     def post(self, receive: Operation) -> None:
@@ -173,7 +169,7 @@ class Engine:
         self._commit()
 
     def decline(
-        self, receive: Operation, message: Message, state: str, error: BaseException | None
+        self, receive: Operation, message: Message, state: State, error: BaseException | None
     ) -> None:
         """Ends the receive, and leaves the message for the next one."""
         self._begin()
@@ -236,7 +232,7 @@ class Engine:
         if operation.advance(call, True):
             return True
         driver, spins = self.driver, 0
-        start = now = moved_at = monotonic()
+        start = now = moved_at = primitives.clock()
         self.waiters[call] = None
         while True:
             progress = driver.progress
@@ -248,7 +244,7 @@ class Engine:
             if over:
                 break
             checkpoint()
-            now = monotonic()
+            now = primitives.clock()
             if progress != driver.progress:
                 moved_at, spins = now, 0
             elif self.core.failure is not None and not operation.outlasts_failure:
@@ -258,7 +254,7 @@ class Engine:
             spins += 1
             if progress == driver.progress and (driver.wakes or spins > _SPINS):
                 self.pause(now, now - moved_at, seconds - (now - start))
-                now = monotonic()
+                now = primitives.clock()
         self.waiters.pop(call, None)
         operation.counts.wait_seconds += now - start
         self.calls += 1
@@ -276,28 +272,28 @@ class Engine:
         """Asks the transport what has finished, without waiting."""
         driver = self.driver
         self._polls += 1
-        self._acquire()
+        self._lock.acquire()
         if awaited is None or awaited.peer is None or everything or self._polls % _SWEEP_EVERY == 0:
             driver.poll_all(awaited, awaited is not None and (driver.wakes or not everything))
             if self.gpu_in_use and self.gpu.is_busy():
                 self.gpu.poll()
         else:
-            driver.poll_peer(awaited.peer, awaited)
-        self._release()
+            driver.poll_peer(awaited.peer, awaited, True)
+        self._lock.release()
         core = self.core
         if core.budget.held or core.receiver.discards or core.receiver.asks:
             self._park()
 
     def _park(self) -> None:
         """Finds memory, outside the lock, for the payloads that no receive has claimed."""
-        now, driver, receiver = monotonic(), self.driver, self.core.receiver
+        now, driver, receiver = primitives.clock(), self.driver, self.core.receiver
         if now < self._next_parking or self.core.failure is not None:
             return
         self._next_parking = now + _PARKING_SECONDS
         self._begin()
         due = receiver.due(now, bool(self.waiters) and not driver.is_receiving())
         driver.commit_quietly()
-        self._release()
+        self._lock.release()
         for message in due:
             scratch = message in receiver.discards
             try:
@@ -406,10 +402,10 @@ class Engine:
 
     def watch(self, operation: Operation, observer: Callable[[Operation], None]) -> None:
         """Calls the observer when the operation ends or the communicator fails."""
-        self._acquire()
+        self._lock.acquire()
         operation.observe(observer)
         self.driver.awaited[observer] = operation
-        self._release()
+        self._lock.release()
         self.wake()
 
     def unwatch(self, observer: Callable[[Operation], None]) -> None:
@@ -423,18 +419,18 @@ class Engine:
             self.alarm.put(None)
 
     def shut_down(self) -> None:
-        self._acquire()
+        self._lock.acquire()
         try:
             self.driver.shut_down()
         finally:
             self.core.failure = self.core.failure or UsageError("the communicator is closed")
-            self._release()
+            self._lock.release()
             if self in ENGINES:
                 ENGINES.remove(self)
 
     def disown(self) -> None:
         """Runs in a forked child, whose threads are gone and whose sockets are the parent's."""
-        self._new_lock()
+        self._lock = Lock()
         self.core.failure = UsageError("a forked process cannot use its parent's communicator")
         self.driver.stop()
         ABANDONED.append(self)

@@ -1,10 +1,12 @@
 cimport cython
 
+from commlib.runtime cimport receive as receives
+from commlib.runtime cimport send as sends
+from commlib.wire cimport tree
 from commlib.runtime.operation cimport Call, Operation
 from commlib.runtime.receive cimport Receive
 from commlib.runtime.send cimport Send
 from commlib.runtime.view cimport GroupView
-from commlib.wire.tree cimport Flat
 
 
 @cython.locals(send=Send)

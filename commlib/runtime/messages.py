@@ -10,28 +10,32 @@ from commlib.arrays.memory import AddressRanges
 from commlib.core.state import DONE, FAILED
 from commlib.errors import CommError, CommTimeout
 from commlib.interrupts import reraise_interrupt
+from commlib.runtime import receive as receives
+from commlib.runtime import send as sends
 from commlib.runtime.operation import Call, Operation
 from commlib.runtime.receive import Probe, Receive
 from commlib.runtime.requests import Request
 from commlib.runtime.send import Send
 from commlib.runtime.view import HAS_FAILED, NOTHING_TRANSFERRED, GroupView
-from commlib.wire.tree import Flat
+from commlib.wire import tree
 
 ANY_RANK = object()
 _LAST_CHANCE = 0.5  # seconds for the transfers of a sendrecv that are under way when its time is up
 
 
 def _new_send(view: GroupView, name: str, obj: Any, dst: Any, tag: Any, blocking: bool) -> Send:
-    send = Send(view, name, view.peer(dst, "dst"), view.checked_tag(tag), blocking)
-    send.pack(Flat(obj, "obj"))
+    send = sends.new_send(view, name, view.peer(dst, "dst"), view.checked_tag(tag), blocking)
+    send.pack(tree.flatten(obj, "obj"))
     return send
 
 
 def _new_receive(view: GroupView, name: str, src: Any, tag: Any, blocking: bool) -> Receive:
     if src is not ANY_RANK:
-        return Receive(view, name, view.peer(src, "src"), view.checked_tag(tag), blocking)
+        return receives.new_receive(
+            view, name, view.peer(src, "src"), view.checked_tag(tag), blocking
+        )
     view.contact_all()
-    return Receive(view, name, None, view.checked_tag(tag), blocking)
+    return receives.new_receive(view, name, None, view.checked_tag(tag), blocking)
 
 
 def detach(view: GroupView, operation: Operation) -> Request:
@@ -82,7 +86,7 @@ def irecv(call: Call, arguments: tuple[Any, ...]) -> Request:
 def probe(call: Call, arguments: tuple[Any, ...]) -> Any:
     view, src, tag, timeout = arguments
     seconds = view.seconds(timeout)
-    request = Probe(view, "probe", view.peer(src, "src"), view.checked_tag(tag), True)
+    request = Probe(view, view.peer(src, "src"), view.checked_tag(tag))
     request.set_options(None, None, None)
     request.start(call)
     return view.complete(call, request, seconds)

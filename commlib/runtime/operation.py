@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
-from threading import get_ident
 from typing import Any, Protocol
 
+from commlib import primitives
 from commlib.core.state import Group, Request, Slot
 from commlib.errors import CommError, UsageError
 from commlib.interrupts import is_interrupt
@@ -56,7 +55,7 @@ class Operation(Request):
         self.name = name  # the public call's
         self.direction: str | None = None  # IN or OUT, if it has one peer
         self.layout: Layout | None = None
-        self.blocking = True  # whether its caller stays to do its work
+        self.blocking = True
         self.slow = False  # whether that work may import a package or run the user's code
         self.fills_out = False
         self.repeatable = True  # whether `deliver` may be cut short and run again
@@ -100,7 +99,7 @@ class Operation(Request):
             return f"rank {group.rank}"
         arrow = "->" if self.direction == OUT else "<-"
         peer = "any rank" if self.peer is None else f"rank {group.rank_of(self.peer.rank)}"
-        return f"rank {group.rank} {arrow} {peer}, {tag_name(self.key[1])}"
+        return f"rank {group.rank} {arrow} {peer}, {tag_name(self.tag)}"
 
 
 def note_outcome(error: BaseException, operation: Operation, outcome: str) -> None:
@@ -117,14 +116,12 @@ class Unwinder(Protocol):
 
 
 ENGINES: list[Unwinder] = []
-_CALLS: dict[int, Call] = {}  # by thread
 
 
 class Call:
     """Remembers what a public call has started, so that any exception can undo it."""
 
     def __init__(self) -> None:
-        self.thread = get_ident()
         self.send: Operation | None = None
         self.receive: Operation | None = None
         self.critical: object = None  # an engine that must fail if the call is cut short now
@@ -133,12 +130,13 @@ class Call:
         self.afterwards: Sequence[Callable[[], None]] = ()  # closes that a signal handler asked for
 
     def run(self, function: Callable[[Call, Any], Any], arguments: Any) -> Any:
-        if _CALLS.setdefault(self.thread, self) is not self:
+        if primitives.thread_value() is not None:
             raise UsageError(
                 "commlib was called from a signal handler, or a finalizer, that interrupted "
                 "another commlib call. Only close is allowed there; set a flag, and act on it later"
             )
         try:
+            primitives.set_thread_value(self)
             result = function(self, arguments)
         except BaseException as error:
             self.unwind(error)  # the guard repeats this, in case an interrupt comes in between
@@ -156,8 +154,8 @@ class Call:
         self._leave()
 
     def _leave(self) -> None:
-        if _CALLS.get(self.thread) is self:
-            del _CALLS[self.thread]
+        if primitives.thread_value() is self:
+            primitives.set_thread_value(None)
         while self.afterwards:
             self.afterwards[0]()
             self.afterwards = self.afterwards[1:]
@@ -165,7 +163,5 @@ class Call:
 
 def current_call() -> Call | None:
     """Gives the call that this thread is in. Only a handler or a finalizer can find one."""
-    return _CALLS.get(get_ident())
-
-
-os.register_at_fork(after_in_child=_CALLS.clear)
+    call: Call | None = primitives.thread_value()
+    return call

@@ -1,5 +1,6 @@
 cimport cython
 
+from commlib.wire cimport out_tree, unpacking
 from commlib.core.state cimport Message, Peer
 from commlib.runtime.engine cimport Engine
 from commlib.runtime.operation cimport Call, Operation, Room
@@ -9,6 +10,9 @@ from commlib.wire.layout cimport Layout
 from commlib.wire.out_tree cimport OutTree
 from commlib.wire.unpacking cimport Destination
 
+cdef dict _MODULES
+cdef set _WITHOUT_GPU
+
 
 cdef class Receive(Operation):
     cdef readonly GroupView view
@@ -16,6 +20,7 @@ cdef class Receive(Operation):
     cdef public object out, framework, device, streams, avoid
     cdef public Destination agreed
 
+    cpdef set_up_receive(self, GroupView view, str name, Peer peer, long long tag, bint blocking)
     cpdef set_options(self, out, framework, device)
     cpdef note_streams(self, name)
     cpdef start(self, Call call)
@@ -30,4 +35,6 @@ cdef class Receive(Operation):
     cpdef release(self)
 
 
+@cython.locals(receive=Receive)
+cpdef Receive new_receive(GroupView view, str name, Peer peer, long long tag, bint blocking)
 cdef bint _may_use_gpu(framework)

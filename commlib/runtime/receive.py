@@ -15,9 +15,12 @@ from commlib.interrupts import reraise_interrupt
 from commlib.runtime.engine import local_failure
 from commlib.runtime.operation import IN, Call, Operation, Room, note_outcome
 from commlib.runtime.view import GroupView
+from commlib.wire import out_tree, unpacking
 from commlib.wire.layout import Layout, WouldImport
-from commlib.wire.out_tree import OutTree, runs_users_code
-from commlib.wire.unpacking import Destination, needs_gpu, read_layout, read_scalars, with_specs
+from commlib.wire.out_tree import runs_users_code
+from commlib.wire.unpacking import Destination, read_layout, read_scalars, with_specs
+
+_MODULES, _WITHOUT_GPU = modules, WITHOUT_GPU  # typed, once compiled
 
 
 class NoMemory(UsageError, MemoryError):
@@ -27,7 +30,7 @@ class NoMemory(UsageError, MemoryError):
 class Receive(Operation):
     """With no peer, it takes a message from any member, and gives (src, message)."""
 
-    def __init__(
+    def set_up_receive(
         self, view: GroupView, name: str, peer: Peer | None, tag: int, blocking: bool
     ) -> None:
         self.set_up_operation(view.group, view.counts, name, tag)
@@ -102,9 +105,11 @@ class Receive(Operation):
     def examine(self, message: Message, may_block: bool) -> None:
         """Accepts the message, or raises and changes nothing."""
         engine, envelope, destination = self.view.engine, message.envelope, self.agreed
-        layout = read_layout(envelope, None if destination is None else self.layout, may_block)
+        layout = unpacking.read_layout(
+            envelope, None if destination is None else self.layout, may_block
+        )
         self.layout = layout
-        scalars = read_scalars(envelope, layout)
+        scalars = unpacking.read_scalars(envelope, layout)
         if destination is None:
             destination = self.destination_for(layout, may_block)
         room = None
@@ -115,9 +120,9 @@ class Receive(Operation):
         engine.accept(self, message, destination, scalars, room)
 
     def destination_for(self, layout: Layout, may_block: bool) -> Destination:
-        out = None if self.out is None else OutTree(layout, self.out)
-        if not needs_gpu(layout, out, self.framework, self.device):
-            return Destination(layout, out, self.framework, may_block)
+        out = None if self.out is None else out_tree.match(layout, self.out)
+        if not unpacking.needs_gpu(layout, out, self.framework, self.device):
+            return unpacking.new_destination(layout, out, self.framework, may_block)
         self.on_gpu = True
         gpu = self.view.engine.gpu
         return gpu.destination(layout, out, self.framework, self.device, self.streams, may_block)
@@ -197,6 +202,9 @@ class Receive(Operation):
 class Probe(Receive):
     """Looks at the message that it is offered, and leaves it for the next receive."""
 
+    def __init__(self, view: GroupView, peer: Peer, tag: int) -> None:
+        self.set_up_receive(view, "probe", peer, tag, True)
+
     def examine(self, message: Message, may_block: bool) -> None:
         self.layout = read_layout(message.envelope, None, may_block)
         self.result = with_specs(self.layout, read_scalars(message.envelope, self.layout))
@@ -210,5 +218,11 @@ class Probe(Receive):
             self.view.engine.withdraw(self, error)
 
 
+def new_receive(view: GroupView, name: str, peer: Peer | None, tag: int, blocking: bool) -> Receive:
+    receive = Receive.__new__(Receive)
+    receive.set_up_receive(view, name, peer, tag, blocking)
+    return receive
+
+
 def _may_use_gpu(framework: str) -> bool:
-    return framework in modules and framework not in WITHOUT_GPU
+    return framework in _MODULES and framework not in _WITHOUT_GPU

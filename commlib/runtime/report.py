@@ -7,7 +7,7 @@ from commlib.core.state import Message, Request
 from commlib.errors import ProtocolError
 from commlib.runtime.engine import Engine
 from commlib.runtime.operation import OUT, Operation, tag_name
-from commlib.wire.frames import FIRST_CHANNEL_TAG
+from commlib.wire.frames import FIRST_CHANNEL_TAG, group_of
 from commlib.wire.tree import summary
 from commlib.wire.unpacking import read_layout
 
@@ -29,7 +29,7 @@ def _snapshot(core: Rank) -> tuple[list[tuple[Message, int]], list[Request], lis
 
 
 def _contents(message: Message) -> str:
-    if message.envelope.key[1] >= FIRST_CHANNEL_TAG:
+    if message.envelope.tag >= FIRST_CHANNEL_TAG:
         return "a message"
     try:
         return summary(read_layout(message.envelope))
@@ -46,7 +46,7 @@ def situation(engine: Engine, besides: Operation) -> str:
 
     unclaimed = []
     for message, count in queues[:_MOST]:
-        (id, tag), rank = message.envelope.key, message.peer.rank
+        id, tag, rank = group_of(message.envelope.key), message.envelope.tag, message.peer.rank
         source = f"from rank {group.rank_of(rank) if id == group.id else rank}"
         more = f", and {count - 1} behind it" if count > 1 else ""
         unclaimed.append(f"{source}, {tag_name(tag)}{where(id)}: {_contents(message)}{more}")

@@ -8,12 +8,15 @@ from commlib.core.state import DONE, OVERHEAD, QUEUED, Peer
 from commlib.runtime.engine import local_failure
 from commlib.runtime.operation import OUT, Call, Operation, note_outcome
 from commlib.runtime.view import GroupView
+from commlib.wire import packing
 from commlib.wire.packing import PackedMessage
 from commlib.wire.tree import Flat
 
+_OVERHEAD = OVERHEAD  # a C number, once compiled
+
 
 class Send(Operation):
-    def __init__(self, view: GroupView, name: str, peer: Peer, tag: int, blocking: bool) -> None:
+    def set_up_send(self, view: GroupView, name: str, peer: Peer, tag: int, blocking: bool) -> None:
         self.set_up_operation(view.group, view.counts, name, tag)
         self.view = view
         self.peer = peer
@@ -28,7 +31,7 @@ class Send(Operation):
             self.snapshot = self.blocking
             self.on_gpu = self.slot is not None
         else:
-            packed = PackedMessage(flat, flat.layout(False), engine.limit, False)
+            packed = packing.pack(flat, engine.limit, False)
         self.load(packed)
 
     def load(self, packed: PackedMessage) -> None:
@@ -37,8 +40,8 @@ class Send(Operation):
             self.packed = packed
             self.host_bytes = sum(packed.layout.host_sizes)
         if not packed.staging:
-            self.frame = packed.frame(self.key)
-            self.cost = len(self.frame) + OVERHEAD
+            self.frame = packed.frame(self.group.id, self.tag)
+            self.cost = len(self.frame) + _OVERHEAD
 
     def start(self, call: Call) -> None:
         """Starts a public call's send, and raises if it has failed already."""
@@ -56,8 +59,8 @@ class Send(Operation):
         packed = self.packed
         staged = self.state is QUEUED and not self.cost
         if staged and packed is not None and all([event.done() for event in packed.staging]):
-            frame = packed.frame(self.key)
-            self.view.engine.frame_ready(self, frame, len(frame) + OVERHEAD)
+            frame = packed.frame(self.group.id, self.tag)
+            self.view.engine.frame_ready(self, frame, len(frame) + _OVERHEAD)
         return self.finished
 
     def deliver(self, waiter: bool) -> Any:
@@ -81,3 +84,9 @@ class Send(Operation):
         if self.finished:
             return "Its message was not sent."
         return "The communicator has failed, so its message may not arrive."
+
+
+def new_send(view: GroupView, name: str, peer: Peer, tag: int, blocking: bool) -> Send:
+    send = Send.__new__(Send)
+    send.set_up_send(view, name, peer, tag, blocking)
+    return send

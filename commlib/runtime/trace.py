@@ -78,7 +78,7 @@ class Trace:
             args |= {"direction": op.direction, "started": _started(op)}
             if op.peer is not None:
                 args["peer"] = op.peer.rank
-            args["tag"] = op.key[1] if op.key[1] <= MAX_TAG else "channel"
+            args["tag"] = op.tag if op.tag <= MAX_TAG else "channel"
         if op.layout is not None:
             args["shapes"] = [show(leaf.spec) for leaf in op.layout.leaves[:_MOST_SHAPES]]
             args["bytes"] = op.layout.nbytes

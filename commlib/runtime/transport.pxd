@@ -1,25 +1,34 @@
 cimport cython
 
+from commlib cimport primitives
+from commlib.wire cimport frames
+cdef Py_ssize_t _FRAME_BYTES, _TINY, _UNASKED_SENDS
+cdef object _FRAME_LANE
+
 cpdef bint is_done(transfer)
 cpdef bint reap(transfers)
 
 
+@cython.final
 cdef class PendingTransfers:
     cdef readonly object owner, lane, transfers
 
 
+@cython.final
 cdef class Connection:
     cdef readonly object rank, arrival, sending, incoming
     cdef readonly list outgoing
     cdef public bint greeted, heard, listening, polled
     cdef readonly double busy_until
-    cdef object _isend, _irecv, _buffer, _view, _long_frame, _overflow
+    cdef object _isend, _irecv, _view, _long_frame, _overflow
     cdef bint _wakes
 
     cpdef isend(self, data, lane)
     cpdef irecv(self, into, lane)
     cpdef listen(self)
-    cpdef take_frame(self, limit, ranks)
+    cpdef bint has_arrived(self, int polls)
+    @cython.locals(length=cython.ulonglong)
+    cpdef take_frame(self, long long limit, ranks)
     cpdef send_frame(self, bytearray frame)
     @cython.locals(pending=PendingTransfers)
     cpdef send_payloads(self, owner, lane, list payloads)
@@ -30,6 +39,7 @@ cdef class Connection:
     cpdef bint is_idle(self)
 
 
+@cython.final
 cdef class Hellos:
     cdef object _backend, _buffer
     cdef public object arrival, sending

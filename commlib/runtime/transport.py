@@ -2,36 +2,32 @@
 
 from __future__ import annotations
 
-import mmap
 import re
 from collections import deque
 from collections.abc import Iterator
-from time import monotonic
 from typing import Any
 
 import numpy as np
 
+from commlib import primitives
 from commlib.errors import CommError, PeerError
 from commlib.interrupts import reraise_interrupt
 from commlib.protocol import ANY_SOURCE, MAX_TRANSFER, Bytes, P2PBackend, Transfer
+from commlib.wire import frames
 from commlib.wire.frames import (
     FRAME_BYTES,
     FRAME_LANE,
     HELLO_BYTES,
     HELLO_LANE,
     OVERFLOW_LANE,
-    PREFIX_BYTES,
     Goodbye,
-    check_size,
-    frame_length,
     hello,
-    unpack_prefix,
 )
 
 _SEAL = b"S"
 _UNASKED_SENDS = 16
 _TINY = 4096  # keeping a larger frame for long costs more than asking whether it has gone
-_FRAME_SLACK = 1024  # what a frame holds beyond the bytes that count towards the limit
+_FRAME_BYTES, _FRAME_LANE = FRAME_BYTES, FRAME_LANE  # in C, once compiled
 SLOWEST_BYTES_PER_SECOND = 5e8  # some transports move data only while both sides poll
 _RAN_OUT = re.compile(
     r"too many|out of (memory|resources?)|(cannot|unable to) allocate|can't start new thread|"
@@ -99,7 +95,6 @@ class Connection:
         self.listening = False  # whether more frames are to come
         self.polled = False  # whether the driver lists it as active
         self.arrival: Transfer | None = None  # the receive of the next frame, or of its overflow
-        self._buffer: Any = None
         self._view: Any = None
         self._long_frame: memoryview | None = None
         self._overflow: deque[Transfer] = deque()
@@ -121,21 +116,31 @@ class Connection:
             raise TransportError(error) from error
 
     def listen(self) -> None:
-        if self._buffer is None:
-            self._buffer = mmap.mmap(-1, FRAME_BYTES, mmap.MAP_PRIVATE)  # untouched until used
-            self._view = memoryview(self._buffer)
-        self.arrival = self.irecv(self._view, FRAME_LANE)
+        if self._view is None:
+            self._view = np.empty(FRAME_BYTES, np.uint8).data
+        self.arrival = self.irecv(self._view, _FRAME_LANE)
+
+    def has_arrived(self, polls: int) -> bool:
+        """Polls `arrival` at most this often."""
+        assert self.arrival is not None
+        done = self.arrival.done
+        try:
+            for _ in range(polls):
+                if done():
+                    return True
+        except Exception as error:
+            raise TransportError(error) from error
+        return False
 
     def take_frame(self, limit: int, ranks: int) -> Bytes | None:
         """Gives the frame whose `arrival` is done, or None if more of it is to come."""
         frame = self._long_frame
         if frame is None:
-            length = frame_length(self._view)[0]
-            if length <= FRAME_BYTES:
+            length = frames.length_of(self._view)
+            if length <= _FRAME_BYTES:
                 self.arrival = None
-                return self._buffer[:length]  # type: ignore[no-any-return]
-            tag = unpack_prefix(self._view)[3]
-            check_size(length - PREFIX_BYTES - _FRAME_SLACK, tag, limit, ranks)
+                return primitives.read_bytes(self._view, 0, length)
+            frames.check_long_frame(self._view, limit, ranks)
             frame = self._long_frame = np.empty(length, np.uint8).data
             frame[:FRAME_BYTES] = self._view
             for piece in pieces(frame[FRAME_BYTES:]):
@@ -148,8 +153,8 @@ class Connection:
 
     def send_frame(self, frame: bytearray) -> None:
         sending = self.sending
-        if len(frame) <= FRAME_BYTES:
-            sending.append(self.isend(frame, FRAME_LANE))
+        if len(frame) <= _FRAME_BYTES:
+            sending.append(self.isend(frame, _FRAME_LANE))
         else:
             # The head goes last, so that the peer never waits for a rest that was not posted.
             view = memoryview(frame)
@@ -184,7 +189,9 @@ class Connection:
         pending.transfers.append(self.irecv(memoryview(bytearray(len(_SEAL))), lane))
 
     def expect(self, nbytes: int) -> None:
-        self.busy_until = max(self.busy_until, monotonic()) + nbytes / SLOWEST_BYTES_PER_SECOND
+        self.busy_until = (
+            max(self.busy_until, primitives.clock()) + nbytes / SLOWEST_BYTES_PER_SECOND
+        )
 
     def memory(self) -> object:
         """Gives all that the transport may still touch."""

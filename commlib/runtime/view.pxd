@@ -11,6 +11,7 @@ cdef class Condition(Operation):
     cpdef bint advance(self, Call call, bint may_block)
 
 
+@cython.final
 cdef class GroupView:
     cdef readonly GroupView whole
     cdef readonly Engine engine

@@ -125,7 +125,7 @@ class GroupView:
         return CommTimeout(text + inquire() + details)
 
     def begin_trace(self, operation: Operation) -> None:
-        if self.trace is not None and operation.key[1] != OPEN_CHANNEL_TAG:
+        if self.trace is not None and operation.tag != OPEN_CHANNEL_TAG:
             self.trace.begin(operation)
 
     def finish(self, call: Call, operation: Operation, seconds: float) -> None:

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from commlib import primitives
 from commlib.errors import ProtocolError
 from commlib.protocol import LANES
 from commlib.wire.layout import VAST
@@ -27,20 +28,19 @@ MAX_TAG = (1 << 31) - 1
 OPEN_CHANNEL_TAG = (1 << 32) - 1
 FIRST_CHANNEL_TAG = 1 << 32
 
-EAGER, RENDEZVOUS, CONTROL = 1, 2, 3
+_EAGER, _RENDEZVOUS, _CONTROL = 1, 2, 3
 
 # Every version starts its hello alike, so that any two can tell that they differ.
 _HELLO = Struct("<4sHI?")  # magic, version, rank, whether a goodbye follows
 _MAGIC = b"CMLB"
-_PREFIX = Struct("<6Q")  # kind, the frame's length, group, tag, header's bytes, scalars' bytes
+_KIND_AT, _LENGTH_AT, _GROUP_AT, _TAG_AT, _HEADER_AT, _SCALARS_AT, _PREFIX_BYTES = range(0, 56, 8)
+_TAG_BITS = 33
 _ROUTE = Struct("<3Q")  # serial, stamp, lane
 _COUNTS = Struct("<2Q")  # host payloads, GPU payloads; their sizes follow
-PREFIX_BYTES = _PREFIX.size
-pack_prefix, unpack_prefix = _PREFIX.pack, _PREFIX.unpack_from
-frame_length = Struct("<8xQ").unpack_from
+PREFIX_BYTES = _PREFIX_BYTES
 _NONE: Sequence[int] = ()
 
-Key = tuple[int, int]  # (group, tag)
+Key = int  # a group and a tag in one number
 Count = Annotated[int, msgspec.Meta(ge=0, lt=VAST)]
 Lane = Annotated[int, msgspec.Meta(ge=FIRST_PAYLOAD_LANE, lt=LANES)]
 GroupId = Annotated[int, msgspec.Meta(ge=0)]
@@ -108,22 +108,33 @@ AnyControl = Credit | Leave | Goodbye | Stamp | RollCall | Pull | Ask
 _decode_control = msgspec.msgpack.Decoder(AnyControl).decode
 
 
+def key_of(group: int, tag: int) -> Key:
+    return group << _TAG_BITS | tag if group else tag
+
+
+def group_of(key: Key) -> int:
+    return key >> _TAG_BITS
+
+
 class Envelope:
     """A message's frame, decoded only as far as matching and flow control need."""
 
-    def __init__(self, frame: Any, key: Key, length: int) -> None:
+    def set_up(self, frame: Any, length: int) -> None:
         self.frame = frame
-        self.key = key
         self.length = length
-        self.header_start = self.scalars_start = self.inline_start = PREFIX_BYTES
+        self.tag = primitives.read_word(frame, _TAG_AT)
+        if self.tag >> _TAG_BITS:
+            raise ValueError("its tag is out of range")
+        self.key = key_of(primitives.read_word(frame, _GROUP_AT), self.tag)
+        self.header_start = self.scalars_start = self.inline_start = _PREFIX_BYTES
         self.serial = 0  # counts the sender's messages with payloads to this rank
-        self.stamp = 0  # its proposal for the GPU order
-        self.lane = PULL_LANE
+        self.stamp = self.lane = 0  # its proposal for the GPU order, and its host payloads' lane
         self.host_sizes = self.gpu_sizes = _NONE
         self.payload_bytes = 0
 
     def header(self) -> bytes:
-        return bytes(self.frame[self.header_start : self.scalars_start])
+        start = self.header_start
+        return primitives.read_bytes(self.frame, start, self.scalars_start - start)
 
     def _find_parts(self, header_bytes: int, scalar_bytes: int, limit: int, ranks: int) -> None:
         self.scalars_start = self.header_start + header_bytes
@@ -132,7 +143,7 @@ class Envelope:
             raise ProtocolError("a frame's length does not match its parts")
         nbytes = self.length - self.header_start + self.payload_bytes
         if nbytes > limit:
-            check_size(nbytes - min(header_bytes, FREE_HEADER_BYTES), self.key[1], limit, ranks)
+            check_size(nbytes - min(header_bytes, FREE_HEADER_BYTES), self.tag, limit, ranks)
 
     def _read_payloads(self) -> None:
         serial, stamp, lane = _ROUTE.unpack_from(self.frame, PREFIX_BYTES)
@@ -156,6 +167,35 @@ def payload_section(host_sizes: Sequence[int], gpu_sizes: Sequence[int]) -> byte
     return pack(f"<{count}Q", *route, len(host_sizes), len(gpu_sizes), *host_sizes, *gpu_sizes)
 
 
+def new_frame(
+    group: int, tag: int, payloads: bytes, header_bytes: int, scalars: bytes, inline_bytes: int
+) -> bytearray:
+    """Gives a message's frame, in which the header and the inline arrays are yet to be written."""
+    scalars_start = _PREFIX_BYTES + len(payloads) + header_bytes
+    frame = primitives.new_buffer(scalars_start + len(scalars) + inline_bytes)
+    primitives.write_word(frame, _KIND_AT, _RENDEZVOUS if payloads else _EAGER)
+    primitives.write_word(frame, _LENGTH_AT, len(frame))
+    primitives.write_word(frame, _GROUP_AT, group)
+    primitives.write_word(frame, _TAG_AT, tag)
+    primitives.write_word(frame, _HEADER_AT, header_bytes)
+    primitives.write_word(frame, _SCALARS_AT, len(scalars))
+    if payloads:
+        primitives.copy(frame, _PREFIX_BYTES, payloads, 0, len(payloads))
+    if scalars:
+        primitives.copy(frame, scalars_start, scalars, 0, len(scalars))
+    return frame
+
+
+def length_of(frame: Any) -> int:
+    return primitives.read_word(frame, _LENGTH_AT)
+
+
+def check_long_frame(head: Any, limit: int, ranks: int) -> None:
+    """Refuses a frame that is past the limit, before the rest of it is received."""
+    slack = _PREFIX_BYTES + 4 * FREE_HEADER_BYTES  # for the bytes that do not count
+    check_size(int(length_of(head)) - slack, primitives.read_word(head, _TAG_AT), limit, ranks)
+
+
 def set_route(frame: bytearray, serial: int, stamp: int, lane: int) -> None:
     _ROUTE.pack_into(frame, PREFIX_BYTES, serial, stamp, lane)
 
@@ -173,16 +213,19 @@ def read_frame(frame: Any, limit: int, ranks: int = 1) -> Envelope | AnyControl:
     Any bytes give a valid frame of at most `limit` message bytes, or raise ProtocolError.
     """
     try:
-        kind, length, group, tag, header_bytes, scalar_bytes = unpack_prefix(frame)
+        kind, length = primitives.read_word(frame, _KIND_AT), length_of(frame)
+        header_bytes = primitives.read_word(frame, _HEADER_AT)
+        scalar_bytes = primitives.read_word(frame, _SCALARS_AT)
         if length > len(frame) or header_bytes > length or scalar_bytes > length:
             raise ValueError("it is shorter than it says")
-        if kind == CONTROL:
+        if kind == _CONTROL:
             control: AnyControl = _decode_control(frame[PREFIX_BYTES:length])
             return control
-        envelope = Envelope(frame, (group, tag), length)
-        if kind == RENDEZVOUS:
+        envelope = Envelope.__new__(Envelope)
+        envelope.set_up(frame, length)
+        if kind == _RENDEZVOUS:
             envelope._read_payloads()
-        elif kind != EAGER:
+        elif kind != _EAGER:
             raise ValueError(f"it has the unknown kind {kind}")
     except DECODE_ERRORS as error:
         raise unreadable("a frame", error) from None
@@ -192,7 +235,7 @@ def read_frame(frame: Any, limit: int, ranks: int = 1) -> Envelope | AnyControl:
 
 def control_frame(control: Control) -> bytearray:
     body = encode(control)
-    return bytearray(pack_prefix(CONTROL, PREFIX_BYTES + len(body), 0, 0, 0, 0)) + body
+    return bytearray(pack("<6Q", _CONTROL, PREFIX_BYTES + len(body), 0, 0, 0, 0) + body)
 
 
 def fitted(reason: str) -> str:

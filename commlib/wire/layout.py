@@ -8,11 +8,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from commlib import primitives
 from commlib.arrays import FRAMEWORKS
 from commlib.arrays.adapter import Adapter, Spec
 from commlib.arrays.dtypes import BY_NAME, NUMERIC, Array, dtype_named
 from commlib.errors import ProtocolError, UsageError
-from commlib.wire.outline import Outline, outline_of, paths
+from commlib.wire import outline as outlines
+from commlib.wire.outline import Outline, paths
 from commlib.wire.scalars import DECODE_ERRORS, unreadable
 
 SMALL = 64 << 10  # arrays up to this size are packed together; larger ones travel on their own
@@ -20,6 +22,7 @@ INLINE = 192 << 10  # packed host arrays ride in the frame up to this total
 MAX_DIMS = 32
 VAST = 1 << 62  # no array and no message has this many bytes
 
+_SMALL, _INLINE, _MAX_DIMS, _VAST = SMALL, INLINE, MAX_DIMS, VAST  # C numbers, once compiled
 _FRAMEWORK_NAMES = tuple(FRAMEWORKS)
 _ON_GPU = 4  # a bit beside the framework's code
 _SPELLED_OUT = 255  # in place of a dtype's code: its name follows
@@ -37,6 +40,7 @@ class Format:
         self.framework = framework
         self.name = name  # the dtype's
         self.on_gpu = on_gpu
+        self.is_numpy = framework == "numpy"
         self.dtype = dtype_named(name)
         self.itemsize: int = self.dtype.itemsize
         place = _FRAMEWORK_NAMES.index(framework) | _ON_GPU * on_gpu
@@ -65,13 +69,14 @@ def format_of(framework: str, name: str, on_gpu: bool) -> Format:
 class Leaf:
     """One array of a message, without its values."""
 
-    def __init__(self, format: Format, shape: tuple[int, ...], nbytes: int) -> None:
+    def set_up(self, format: Format, shape: tuple[int, ...], nbytes: int) -> Leaf:
         self.format = format
         self.shape = shape
         self.nbytes = nbytes
         # On the sender only: its framework's adapter, and its bytes if they were at hand.
         self.adapter: Adapter | None = None
         self.data: memoryview | None = None
+        return self
 
     @property
     def spec(self) -> Spec:
@@ -85,7 +90,7 @@ class Layout:
     GPU payloads are one bundle of small arrays per framework, and then each large array.
     """
 
-    def __init__(self, leaves: list[Leaf], encoded_tree: bytes, direct: bool) -> None:
+    def set_up(self, leaves: list[Leaf], encoded_tree: bytes, direct: bool) -> Layout:
         self.leaves = leaves
         self.encoded_tree = encoded_tree
         self.direct = direct
@@ -95,32 +100,34 @@ class Layout:
         self.gpu_sizes: Sequence[int] = _NONE
         self.gpu_groups: Sequence[list[int]] = _NONE  # the arrays in each GPU payload
         self._outline: Outline | None = None
-        self._measure()
-
-    def _measure(self) -> None:
-        for leaf in self.leaves:
-            if leaf.nbytes >= VAST - self.nbytes:
+        self.header_bytes = _number_bytes(2 * len(leaves)) + len(encoded_tree)
+        for leaf in leaves:
+            self.header_bytes += len(leaf.format.code) + 1
+            for length in leaf.shape:
+                self.header_bytes += _number_bytes(length)
+            if leaf.nbytes >= _VAST - self.nbytes:
                 raise UsageError("the message is past any max_message_bytes")
             self.nbytes += leaf.nbytes
             self.on_gpu = self.on_gpu or leaf.format.on_gpu
             if self.is_packed(leaf):
                 self.packed_bytes += leaf.nbytes
-        self.bundled = self.packed_bytes > INLINE
+        self.bundled = self.packed_bytes > _INLINE
         self.inline_bytes = 0 if self.bundled else self.packed_bytes
         if self.inline_bytes < self.nbytes:
             self._list_payloads()
+        return self
 
     def on_link(self, leaf: Leaf) -> bool:
         """True if the array travels on the GPU."""
         return self.direct and leaf.format.on_gpu and leaf.nbytes > 0
 
     def is_packed(self, leaf: Leaf) -> bool:
-        return leaf.nbytes <= SMALL and not self.on_link(leaf)
+        return leaf.nbytes <= _SMALL and not self.on_link(leaf)
 
     def _list_payloads(self) -> None:
         host_sizes = [self.packed_bytes] if self.bundled else []
         for leaf in self.leaves:
-            if leaf.nbytes > SMALL and not self.on_link(leaf):
+            if leaf.nbytes > _SMALL and not self.on_link(leaf):
                 host_sizes.append(leaf.nbytes)
         self.host_sizes = host_sizes
         if self.direct:
@@ -149,37 +156,62 @@ class Layout:
 
     def outline(self) -> Outline:
         if self._outline is None:
-            self._outline = outline_of(self.encoded_tree)
+            self._outline = outlines.outline_of(self.encoded_tree)
         return self._outline
 
     def path_of(self, index: int, root: str) -> str:
         return next(path for path, node in paths(self.outline().tree, root) if node == index)
 
-    def header(self) -> bytearray:
-        header = bytearray()
-        _write_number(header, len(self.leaves) << 1 | self.direct)
+    def header(self) -> bytes:
+        header = primitives.new_buffer(self.header_bytes)
+        self.write_header(header, 0)
+        return bytes(header)
+
+    def write_header(self, frame: bytearray, at: int) -> None:
+        at = _write_number(frame, at, 2 * len(self.leaves) + self.direct)
         for leaf in self.leaves:
             for byte in leaf.format.code:
-                header.append(byte)
-            header.append(len(leaf.shape))
+                frame[at] = byte
+                at += 1
+            at = _write_number(frame, at, len(leaf.shape))
             for length in leaf.shape:
-                _write_number(header, length)
-        header += self.encoded_tree
-        return header
+                at = _write_number(frame, at, length)
+        primitives.copy(frame, at, self.encoded_tree, 0, len(self.encoded_tree))
 
 
-def _write_number(header: bytearray, number: int) -> None:
+def new_leaf(format: Format, shape: tuple[int, ...], nbytes: int) -> Leaf:
+    leaf = Leaf.__new__(Leaf)
+    return leaf.set_up(format, shape, nbytes)
+
+
+def new_layout(leaves: list[Leaf], encoded_tree: bytes, direct: bool) -> Layout:
+    layout = Layout.__new__(Layout)
+    return layout.set_up(leaves, encoded_tree, direct)
+
+
+def _number_bytes(number: int) -> int:
+    return 1 if number < 128 else 1 + _number_bytes(number >> 7)
+
+
+def _write_number(frame: bytearray, at: int, number: int) -> int:
     """Writes seven bits to a byte, lowest first. The top bit says that more follow."""
     while number > 127:
-        header.append(number & 127 | 128)
-        number >>= 7
-    header.append(number)
+        frame[at] = number & 127 | 128
+        at, number = at + 1, number >> 7
+    frame[at] = number
+    return at + 1
 
 
 class _Reader:
-    def __init__(self, header: bytes) -> None:
+    def layout(self, header: bytes, may_import: bool) -> Layout:
         self.header = header
         self.position = 0
+        first = self.number()
+        leaves: list[Leaf] = []
+        while len(leaves) < first >> 1:
+            leaves.append(self.leaf(may_import))
+        tree = primitives.read_bytes(header, self.position, len(header) - self.position)
+        return new_layout(leaves, tree, first & 1 == 1)
 
     def byte(self) -> int:
         self.position += 1
@@ -214,30 +246,28 @@ class _Reader:
 
     def leaf(self, may_import: bool) -> Leaf:
         format, dims = self.format(may_import), self.byte()
-        if dims > MAX_DIMS:
+        if dims > _MAX_DIMS:
             raise ValueError("an array has too many dimensions")
         shape, nbytes, empty = [], format.itemsize, False
         for _ in range(dims):
             length = self.number()
-            if length > (VAST - 1) // nbytes:
+            if length > (_VAST - 1) // nbytes:
                 raise ValueError("an array is too large to exist")
             shape.append(length)
             if length:
                 nbytes *= length
             else:
                 empty = True
-        return Leaf(format, tuple(shape), 0 if empty else nbytes)
+        return new_leaf(format, tuple(shape), 0 if empty else nbytes)
 
 
 def read_header(header: bytes, may_import: bool = True) -> Layout:
     """Gives a valid layout or raises ProtocolError, whatever the bytes."""
-    reader = _Reader(header)
+    reader = _Reader.__new__(_Reader)
     try:
-        first = reader.number()
-        leaves = [reader.leaf(may_import) for _ in range(first >> 1)]
-        layout = Layout(leaves, header[reader.position :], bool(first & 1))
+        layout = reader.layout(header, may_import)
     except DECODE_ERRORS as error:
         raise unreadable("a message's header", error) from None
-    if layout.outline().array_count != len(leaves):
+    if layout.outline().array_count != len(layout.leaves):
         raise ProtocolError("a message's header describes other arrays than its tree holds")
     return layout

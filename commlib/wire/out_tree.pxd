@@ -1,16 +1,23 @@
 cimport cython
 
+from commlib cimport primitives
 from commlib.wire.layout cimport Layout, Leaf
 
+cdef long long _SMALL
+cdef object _NUMPY, _NONE
 
+
+@cython.final
 cdef class Target:
     cdef readonly object adapter, array, data, tied
     cdef readonly bint on_gpu
 
+    cdef Target set_up(self, adapter, array, bint on_gpu, data)
     cpdef memory(self, Leaf leaf)
     cpdef fill(self, values)
 
 
+@cython.final
 cdef class OutTree:
     cdef readonly object root
     cdef readonly list targets
@@ -18,6 +25,7 @@ cdef class OutTree:
     cdef Layout _layout
     cdef dict _claimed
 
+    cdef OutTree set_up(self, Layout layout, out)
     @cython.locals(position=Py_ssize_t)
     cdef _visit(self, node, value)
     @cython.locals(leaf=Leaf, first=Target)
@@ -25,4 +33,7 @@ cdef class OutTree:
     cdef bint _is_repeated(self, Py_ssize_t index, Target target)
 
 
+@cython.locals(tree=OutTree)
+cpdef OutTree match(Layout layout, out)
+@cython.locals(target=Target, flat=bint)
 cdef Target _target_for(Leaf leaf, value)

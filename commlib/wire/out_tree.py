@@ -7,15 +7,17 @@ from typing import Any
 
 from numpy import ndarray
 
+from commlib import primitives
 from commlib.arrays import ADAPTERS, adapter_for, adapter_named
 from commlib.arrays.adapter import Adapter, show
-from commlib.arrays.dtypes import Array, bytes_of
+from commlib.arrays.dtypes import Array, bytes_of, memory_of
 from commlib.errors import CommError, MismatchError, UnsupportedType, UsageError
 from commlib.wire import classes
 from commlib.wire.layout import SMALL, Layout, Leaf
 from commlib.wire.outline import MAX_DEPTH, Branch, ClassNode, DictNode, Node, steps
 from commlib.wire.scalars import is_scalar
 
+_SMALL = SMALL  # a C number, once compiled
 _NUMPY = adapter_named("numpy")
 _NONE: Sequence[Any] = ()
 
@@ -28,42 +30,36 @@ class _Unfit(Exception):
 
 
 class Target:
-    """An array of `out`. `data` is its memory, if that was at hand and is contiguous."""
+    """An array of `out`. `data` is a contiguous buffer on its memory, if one was at hand."""
 
-    def __init__(self, adapter: Adapter, array: Any, on_gpu: bool, data: memoryview | None) -> None:
+    def set_up(self, adapter: Adapter, array: Any, on_gpu: bool, data: Any) -> Target:
         self.adapter = adapter
         self.array = array
         self.on_gpu = on_gpu
         self.data = data
         self.tied: Sequence[Target] = _NONE  # further arrays of `out` that get the same values
+        return self
 
     def memory(self, leaf: Leaf) -> memoryview | None:
         """Gives the array's bytes, if a host payload can land straight in them."""
         if self.data is not None or self.on_gpu:
-            return self.data
-        view = self.array if type(self.array) is ndarray else self.adapter.target(self.array)
+            return None if self.on_gpu else memory_of(self.data)
+        view = self.adapter.target(self.array)
         fits = view.flags.c_contiguous and view.dtype == leaf.format.dtype
         return bytes_of(view) if fits else None
 
     def fill(self, values: Array | None) -> None:
         """Copies values into a host array. None says that they have landed there already."""
-        if type(self.array) is ndarray:
-            if values is not None:
-                self.array[...] = values
-            return
-        if values is None:
-            pass
-        elif self.data is not None and len(self.data) <= SMALL:
-            self.data[:] = values.tobytes()
-        else:
+        if values is not None:
             self.adapter.target(self.array)[...] = values
-        self.adapter.changed(self.array)
+        if self.adapter is not _NUMPY:
+            self.adapter.changed(self.array)
 
 
 class OutTree:
     """Finds the array of `out` for each of a message's arrays, or raises. Changes nothing."""
 
-    def __init__(self, layout: Layout, out: Any) -> None:
+    def set_up(self, layout: Layout, out: Any) -> OutTree:
         self.root = out
         self.targets: list[Target] = []
         self.on_gpu = False  # whether any target is
@@ -73,6 +69,7 @@ class OutTree:
             self._visit(layout.outline().tree, out)
         except _Unfit as unfit:
             raise unfit.kind(f"out{unfit.path} {unfit.reason}") from None
+        return self
 
     def _visit(self, node: Any, value: Any) -> None:
         if type(node) is int:
@@ -92,7 +89,7 @@ class OutTree:
     def _array(self, index: int, value: Any) -> None:
         leaf = self._layout.leaves[index]
         target = _target_for(leaf, value)
-        if leaf.nbytes > SMALL and value is not self.root and self._is_repeated(index, target):
+        if leaf.nbytes > _SMALL and value is not self.root and self._is_repeated(index, target):
             return
         self.on_gpu = self.on_gpu or target.on_gpu
         if index == len(self.targets):
@@ -116,17 +113,23 @@ class OutTree:
         return True
 
 
+def match(layout: Layout, out: Any) -> OutTree:
+    tree = OutTree.__new__(OutTree)
+    return tree.set_up(layout, out)
+
+
 def _target_for(leaf: Leaf, value: Any) -> Target:
-    same_dtype = type(value) is ndarray and value.dtype is leaf.format.dtype
-    if same_dtype and value.shape == leaf.shape and value.flags.carray:
-        return Target(_NUMPY, value, False, None)
+    target = Target.__new__(Target)
+    flat = type(value) is ndarray and primitives.is_flat(value, leaf.format.dtype, True)
+    if flat and primitives.shape_of(value) == leaf.shape:
+        return target.set_up(_NUMPY, value, False, value)
     adapter = adapter_for(value)
     if adapter is None:
         raise _Unfit(f"is a {type(value).__name__} but the message holds {show(leaf.spec)}")
     if (plain := adapter.plain(value)) is not None:
         name, shape, data = plain
         if name == leaf.format.name and shape == leaf.shape and not data.readonly:
-            return Target(adapter, value, False, data)
+            return target.set_up(adapter, value, False, data)
     try:
         own = adapter.describe(value)
     except UnsupportedType as error:
@@ -135,7 +138,7 @@ def _target_for(leaf: Leaf, value: Any) -> Target:
         raise _Unfit(f"is {show(own)} but the message holds {show(leaf.spec)}")
     if (reason := adapter.unwritable(value)) is not None:
         raise _Unfit(f"is {reason}", UsageError)
-    return Target(adapter, value, own[3], None)
+    return target.set_up(adapter, value, own[3], None)
 
 
 def runs_users_code(out: Any, depth: int = 0) -> bool:

@@ -1,20 +1,31 @@
 cimport cython
 
+from commlib cimport primitives
+from commlib.wire cimport frames
 from commlib.wire.layout cimport Layout, Leaf
 from commlib.wire.tree cimport Flat
+
+cdef long long _FREE_HEADER_BYTES, _PREFIX_BYTES
+cdef object _NONE
 
 
 cdef class PackedMessage:
     cdef readonly Layout layout
     cdef readonly list arrays, small, large
-    cdef readonly object header, gpu_sizes
+    cdef readonly long long header_bytes
+    cdef readonly object gpu_sizes
     cdef readonly bytes scalars
     cdef public object spans, staging
 
     @cython.locals(index=Py_ssize_t, leaf=Leaf, nbytes=cython.longlong)
-    cdef _read(self, Flat flat, Layout layout, long long limit, bint agreed)
-    cpdef small_bytes(self, Leaf leaf, array)
-    cpdef large_bytes(self, Leaf leaf, array)
-    @cython.locals(layout=Layout, length=cython.longlong)
-    cpdef bytearray frame(self, tuple key)
+    cpdef set_up(self, Flat flat, Layout layout, long long limit, bint agreed)
+    cpdef bytes_of(self, Leaf leaf, array)
+    @cython.locals(layout=Layout, payloads=bytes)
+    cpdef bytearray frame(self, group, unsigned long long tag)
+    @cython.locals(leaf=Leaf, position=Py_ssize_t)
+    cdef _write_small(self, bytearray buffer, Py_ssize_t at)
     cpdef list host_payloads(self)
+
+
+@cython.locals(packed=PackedMessage)
+cpdef PackedMessage pack(Flat flat, long long limit, bint agreed=*)

@@ -7,26 +7,18 @@ from typing import Any
 
 from numpy import ndarray
 
-from commlib.arrays.dtypes import as_bytes, bytes_of
+from commlib import primitives
+from commlib.arrays.dtypes import as_bytes, memory_of
 from commlib.arrays.runtime import Event
 from commlib.errors import UsageError
-from commlib.protocol import Bytes, Span
-from commlib.wire.frames import (
-    EAGER,
-    FREE_HEADER_BYTES,
-    PREFIX_BYTES,
-    RENDEZVOUS,
-    Key,
-    pack_prefix,
-    payload_section,
-)
+from commlib.protocol import Span
+from commlib.wire import frames
 from commlib.wire.layout import Layout, Leaf
 from commlib.wire.scalars import encode
 from commlib.wire.tree import Flat
 
-_TINY = 4096  # copying an array this small is quicker than asking it for its buffer
+_FREE_HEADER_BYTES, _PREFIX_BYTES = frames.FREE_HEADER_BYTES, frames.PREFIX_BYTES
 _NONE: Sequence[Any] = ()
-_join = bytearray().join
 
 
 class PackedMessage:
@@ -35,18 +27,15 @@ class PackedMessage:
     `agreed` says that the receiver knows the header, and gets the GPU payloads another way.
     """
 
-    def __init__(self, flat: Flat, layout: Layout, limit: int, agreed: bool = False) -> None:
-        self._read(flat, layout, limit, agreed)
-
-    def _read(self, flat: Flat, layout: Layout, limit: int, agreed: bool) -> None:
+    def set_up(self, flat: Flat, layout: Layout, limit: int, agreed: bool) -> None:
         self.layout = layout
         self.arrays = flat.arrays  # keeps the payloads' memory alive
-        self.header: Bytes = b"" if agreed else layout.header()
+        self.header_bytes = 0 if agreed else layout.header_bytes
         self.scalars = encode(flat.scalars) if flat.scalars else b""
         self.gpu_sizes = _NONE if agreed else layout.gpu_sizes
         self.spans: Sequence[Span] = _NONE  # the GPU payloads
         self.staging: Sequence[Event] = _NONE  # host bytes may be read once these are done
-        nbytes = layout.nbytes + len(self.scalars) + max(len(self.header) - FREE_HEADER_BYTES, 0)
+        nbytes = layout.nbytes + len(self.scalars) + max(self.header_bytes - _FREE_HEADER_BYTES, 0)
         if nbytes > limit:
             raise UsageError(
                 f"the message holds {nbytes:,} bytes, with its keys and shapes, "
@@ -56,40 +45,49 @@ class PackedMessage:
         self.large: list[memoryview] = []
         for index, leaf in enumerate(flat.leaves):
             if layout.is_packed(leaf):
-                self.small.append(self.small_bytes(leaf, flat.arrays[index]))
+                self.small.append(self.bytes_of(leaf, flat.arrays[index]))
             elif not layout.on_link(leaf):
-                self.large.append(self.large_bytes(leaf, flat.arrays[index]))
+                self.large.append(memory_of(self.bytes_of(leaf, flat.arrays[index])))
 
-    def small_bytes(self, leaf: Leaf, array: Any) -> Any:
+    def bytes_of(self, leaf: Leaf, array: Any) -> Any:
         """Gives any contiguous buffer that holds the array's values."""
         if leaf.data is not None:
             return leaf.data
-        if type(array) is ndarray and array.dtype is leaf.format.dtype:
-            return array if leaf.nbytes > _TINY and array.flags.c_contiguous else array.tobytes()
+        if type(array) is ndarray and primitives.is_flat(array, leaf.format.dtype, False):
+            return array
         assert leaf.adapter is not None
-        return leaf.adapter.read(array).tobytes()
+        return as_bytes(leaf.adapter.read(array))
 
-    def large_bytes(self, leaf: Leaf, array: Any) -> memoryview:
-        if leaf.data is not None:
-            return leaf.data
-        if type(array) is ndarray and array.dtype is leaf.format.dtype and array.flags.c_contiguous:
-            return bytes_of(array)
-        assert leaf.adapter is not None
-        return as_bytes(leaf.adapter.read(array)).data
-
-    def frame(self, key: Key) -> bytearray:
-        layout, header, scalars = self.layout, self.header, self.scalars
-        kind, payloads = EAGER, b""
+    def frame(self, group: int, tag: int) -> bytearray:
+        layout, payloads = self.layout, b""
         if layout.host_sizes or self.gpu_sizes:
-            kind, payloads = RENDEZVOUS, payload_section(layout.host_sizes, self.gpu_sizes)
-        length = PREFIX_BYTES + len(payloads) + len(header) + len(scalars) + layout.inline_bytes
-        prefix = pack_prefix(kind, length, key[0], key[1], len(header), len(scalars))
-        parts = [prefix, payloads, header, scalars]
+            payloads = frames.payload_section(layout.host_sizes, self.gpu_sizes)
+        frame = frames.new_frame(
+            group, tag, payloads, self.header_bytes, self.scalars, layout.inline_bytes
+        )
+        if self.header_bytes:
+            layout.write_header(frame, _PREFIX_BYTES + len(payloads))
         if not layout.bundled:
-            parts.extend(self.small)
-        return _join(parts)
+            self._write_small(frame, len(frame) - layout.inline_bytes)
+        return frame
+
+    def _write_small(self, buffer: bytearray, at: int) -> None:
+        position = 0
+        for leaf in self.layout.leaves:
+            if self.layout.is_packed(leaf):
+                primitives.copy(buffer, at, self.small[position], 0, leaf.nbytes)
+                at, position = at + leaf.nbytes, position + 1
 
     def host_payloads(self) -> list[memoryview]:
         if not self.layout.bundled:
             return self.large
-        return [memoryview(_join(self.small)), *self.large]
+        bundle = primitives.new_buffer(self.layout.packed_bytes)
+        self._write_small(bundle, 0)
+        return [memoryview(bundle), *self.large]
+
+
+def pack(flat: Flat, limit: int, agreed: bool = False) -> PackedMessage:
+    """Packs a message that has no GPU arrays."""
+    packed = PackedMessage.__new__(PackedMessage)
+    packed.set_up(flat, flat.layout(False), limit, agreed)
+    return packed

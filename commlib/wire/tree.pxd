@@ -1,10 +1,15 @@
 cimport cython
 
+from commlib cimport primitives
+from commlib.wire cimport layout as layouts
 from commlib.wire.layout cimport Format, Layout, Leaf
 
+cdef Py_ssize_t _SMALL, _MAX_DIMS, _MAX_DEPTH, _MAX_NODES
+cdef object _NUMPY
 cdef dict _NUMPY_FORMATS
 
 
+@cython.final
 cdef class Flat:
     cdef readonly list arrays, leaves, scalars
     cdef readonly bint on_gpu
@@ -12,6 +17,7 @@ cdef class Flat:
     cdef dict _seen
     cdef Py_ssize_t _nodes
 
+    cdef Flat set_up(self, obj, root)
     cpdef Layout layout(self, bint direct)
     cdef _visit(self, value, int depth)
     cdef list _items(self, container, values, int depth)
@@ -19,6 +25,8 @@ cdef class Flat:
     cdef _array(self, value, adapter, int depth)
 
 
+@cython.locals(flat=Flat)
+cpdef Flat flatten(obj, root=*)
 cdef Leaf _leaf_of(array, adapter)
 
 @cython.locals(position=Py_ssize_t)

@@ -8,12 +8,14 @@ from typing import Any
 
 from numpy import generic, ndarray
 
+from commlib import primitives
 from commlib.arrays import adapter_for, adapter_named
 from commlib.arrays.adapter import Adapter, show
 from commlib.arrays.dtypes import NUMERIC, DType
 from commlib.errors import UnsupportedType, UsageError
 from commlib.wire import classes
-from commlib.wire.layout import MAX_DIMS, SMALL, Format, Layout, Leaf, format_of
+from commlib.wire import layout as layouts
+from commlib.wire.layout import MAX_DIMS, SMALL, Format, Layout, Leaf
 from commlib.wire.outline import (
     MAX_DEPTH,
     MAX_NODES,
@@ -27,6 +29,8 @@ from commlib.wire.outline import (
 )
 from commlib.wire.scalars import PLAIN, encode, is_scalar, portable
 
+_SMALL, _MAX_DIMS = SMALL, MAX_DIMS  # C numbers, once compiled
+_MAX_DEPTH, _MAX_NODES = MAX_DEPTH, MAX_NODES
 _NUMPY = adapter_named("numpy")
 _NUMPY_FORMATS: dict[DType, Format] = {}  # as they are met
 
@@ -52,7 +56,7 @@ class _Refused(Exception):
 class Flat:
     """A message's tree and leaves. A large array that appears twice is listed once."""
 
-    def __init__(self, obj: Any, root: str = "obj") -> None:
+    def set_up(self, obj: Any, root: str) -> Flat:
         self.arrays: list[Any] = []
         self.leaves: list[Leaf] = []
         self.scalars: list[Any] = []
@@ -63,9 +67,10 @@ class Flat:
             self.tree = self._visit(obj, 0)
         except _Refused as refused:
             raise refused.explain(root) from None
+        return self
 
     def layout(self, direct: bool) -> Layout:
-        return Layout(self.leaves, encode(self.tree), direct)
+        return layouts.new_layout(self.leaves, encode(self.tree), direct)
 
     def _visit(self, value: Any, depth: int) -> Node:
         kind = type(value)
@@ -91,10 +96,10 @@ class Flat:
         return DictNode(self._items(value, value.values(), depth), keys)
 
     def _items(self, container: Any, values: Any, depth: int) -> list[Node]:
-        if depth >= MAX_DEPTH:
+        if depth >= _MAX_DEPTH:
             raise _Refused(f"nested more than {MAX_DEPTH} deep", UsageError)
         self._nodes += len(container) if type(values) is not list else len(values)
-        if self._nodes > MAX_NODES:
+        if self._nodes > _MAX_NODES:
             raise _Refused(f"past the limit of {MAX_NODES:,} values in a message", UsageError)
         items: list[Node] = []
         try:
@@ -114,10 +119,10 @@ class Flat:
 
     def _array(self, value: Any, adapter: Adapter, depth: int) -> int:
         leaf = _leaf_of(value, adapter)
-        if len(leaf.shape) > MAX_DIMS:
+        if len(leaf.shape) > _MAX_DIMS:
             raise _Refused(f"an array of more than {MAX_DIMS} dimensions")
         index = len(self.arrays)
-        if depth and leaf.nbytes > SMALL:
+        if depth and leaf.nbytes > _SMALL:
             if self._seen is None:
                 self._seen = {}
             first = self._seen.setdefault((leaf.spec, adapter.identity(value)), index)
@@ -130,24 +135,32 @@ class Flat:
         return index
 
 
+def flatten(obj: Any, root: str = "obj") -> Flat:
+    """`root` is what errors call the message."""
+    flat = Flat.__new__(Flat)
+    return flat.set_up(obj, root)
+
+
 def _leaf_of(array: Any, adapter: Adapter) -> Leaf:
     if type(array) is ndarray:
-        format = _NUMPY_FORMATS.get(array.dtype)
+        format = _NUMPY_FORMATS.get(primitives.dtype_of(array))
         if format is not None:
-            return Leaf(format, array.shape, array.nbytes)
+            return layouts.new_leaf(format, primitives.shape_of(array), primitives.nbytes_of(array))
     elif (plain := adapter.plain(array)) is not None:
         name, shape, data = plain
-        leaf = Leaf(format_of(adapter.name, name, False), tuple(shape), len(data))
+        leaf = layouts.new_leaf(
+            layouts.format_of(adapter.name, name, False), tuple(shape), len(data)
+        )
         leaf.data = data
         return leaf
     try:
         framework, name, shape, on_gpu = adapter.describe(array)
     except UnsupportedType as error:
         raise _Refused(str(error)) from None
-    format = format_of(framework, name, on_gpu)
+    format = layouts.format_of(framework, name, on_gpu)
     if type(array) is ndarray and name in NUMERIC:
         _NUMPY_FORMATS[array.dtype] = format
-    return Leaf(format, tuple(shape), array.nbytes)
+    return layouts.new_leaf(format, tuple(shape), array.nbytes)
 
 
 def _unsupported(kind: type) -> _Refused:

@@ -1,5 +1,8 @@
 cimport cython
 
+from commlib cimport primitives
+from commlib.wire cimport layout as layouts
+from commlib.wire cimport tree
 from commlib.wire.frames cimport Envelope
 from commlib.wire.layout cimport Layout, Leaf
 from commlib.wire.out_tree cimport OutTree, Target
@@ -17,7 +20,7 @@ cdef class Destination:
     cdef readonly object framework
 
     @cython.locals(index=Py_ssize_t, leaf=Leaf)
-    cdef _check(self, bint may_import)
+    cpdef set_up(self, Layout layout, OutTree out, framework, bint may_import)
     cdef _check_new_array(self, Py_ssize_t index, Leaf leaf, bint may_import)
     cpdef adapter_of(self, Leaf leaf)
     @cython.locals(index=Py_ssize_t, leaf=Leaf)
@@ -29,8 +32,14 @@ cdef class Destination:
     cpdef deliver(self, Envelope envelope, list scalars, host, spans)
     @cython.locals(index=Py_ssize_t, leaf=Leaf, offset=cython.longlong)
     cpdef from_packed(self, list arrays, list indices, packed)
+    @cython.locals(target=Target)
+    cdef _from_bytes(self, Py_ssize_t index, Leaf leaf, source, Py_ssize_t offset)
     @cython.locals(leaf=Leaf)
     cpdef from_buffer(self, Py_ssize_t index, buffer)
     @cython.locals(leaf=Leaf, target=Target)
-    cpdef from_host(self, Py_ssize_t index, values, bint owned, bint in_place=*)
+    cpdef from_host(self, Py_ssize_t index, values, bint in_place=*)
     cpdef assemble(self, list arrays, list scalars)
+
+
+@cython.locals(destination=Destination)
+cpdef Destination new_destination(Layout layout, OutTree out, framework, bint may_import)

@@ -7,18 +7,19 @@ from typing import Any
 
 from numpy import ndarray
 
+from commlib import primitives
 from commlib.arrays import HOST, LOADED, adapter_named
 from commlib.arrays.adapter import Adapter, ArraySpec
-from commlib.arrays.dtypes import BYTE, Array, bytes_of
+from commlib.arrays.dtypes import BYTE, Array
 from commlib.arrays.memory import AddressRanges, allocate
 from commlib.errors import ProtocolError, UnsupportedType
 from commlib.protocol import Span
-from commlib.wire import classes
+from commlib.wire import classes, tree
+from commlib.wire import layout as layouts
 from commlib.wire.frames import Envelope
-from commlib.wire.layout import Layout, Leaf, WouldImport, read_header
+from commlib.wire.layout import Layout, Leaf, WouldImport
 from commlib.wire.out_tree import OutTree, refill
 from commlib.wire.scalars import decode_scalars
-from commlib.wire.tree import build
 
 # Where one host payload lands. A memoryview is the memory of an array of `out`.
 HostBuffer = Array | memoryview
@@ -28,7 +29,7 @@ def read_layout(
     envelope: Envelope, agreed: Layout | None = None, may_import: bool = True
 ) -> Layout:
     """Reads a frame's header, unless one was agreed, and checks the frame against it."""
-    layout = read_header(envelope.header(), may_import) if agreed is None else agreed
+    layout = layouts.read_header(envelope.header(), may_import) if agreed is None else agreed
     fits = envelope.length - envelope.inline_start == layout.inline_bytes
     if envelope.serial or layout.inline_bytes < layout.nbytes:
         gpu_sizes = tuple(layout.gpu_sizes) if agreed is None else ()
@@ -50,7 +51,9 @@ def needs_gpu(
     layout: Layout, out: OutTree | None, framework: str | None, device: int | None
 ) -> bool:
     """True if some array comes from a GPU, or is to land on one."""
-    wanted = framework == "cupy" or (device is not None and device != HOST)
+    wanted = (framework is not None and framework == "cupy") or (
+        device is not None and device != HOST
+    )
     return layout.on_gpu or wanted or (out is not None and out.on_gpu)
 
 
@@ -60,7 +63,7 @@ def with_specs(layout: Layout, scalars: list[Any]) -> Any:
         ArraySpec(shape, dtype, framework, "cuda" if on_gpu else "cpu")
         for framework, dtype, shape, on_gpu in [leaf.spec for leaf in layout.leaves]
     ]
-    return build(layout.outline().tree, specs, scalars)
+    return tree.build(layout.outline().tree, specs, scalars)
 
 
 class Destination:
@@ -70,15 +73,12 @@ class Destination:
     name the GPU do nothing here: `gpu/` has a subclass for messages that involve one.
     """
 
-    def __init__(
-        self, layout: Layout, out: OutTree | None, framework: str | None, may_import: bool = True
+    def set_up(
+        self, layout: Layout, out: OutTree | None, framework: str | None, may_import: bool
     ) -> None:
         self.layout = layout
         self.out = out
         self.framework = framework
-        self._check(may_import)
-
-    def _check(self, may_import: bool) -> None:
         for node in self.layout.outline().classes:
             classes.look_up(node.name, node.fields)
         if self.out is None:
@@ -140,8 +140,7 @@ class Destination:
         arrays: list[Any] = []
         for index, leaf in enumerate(layout.leaves):
             if layout.is_packed(leaf):
-                values: Array = ndarray(leaf.shape, leaf.format.dtype, packed, offset)
-                arrays.append(self.from_host(index, values, False))
+                arrays.append(self._from_bytes(index, leaf, packed, offset))
                 offset += leaf.nbytes
             elif layout.on_link(leaf):
                 arrays.append(None)
@@ -157,9 +156,20 @@ class Destination:
         offset = 0
         for index in indices:
             leaf = self.layout.leaves[index]
-            values: Array = ndarray(leaf.shape, leaf.format.dtype, packed, offset)
-            arrays[index] = self.from_host(index, values, False)
+            arrays[index] = self._from_bytes(index, leaf, packed, offset)
             offset += leaf.nbytes
+
+    def _from_bytes(self, index: int, leaf: Leaf, source: Any, offset: int) -> Any:
+        """Delivers one array by copying it out of a buffer that holds others too."""
+        if self.out is not None:
+            target = self.out.targets[index]
+            if target.data is not None and not target.tied:
+                primitives.copy(target.data, 0, source, offset, leaf.nbytes)
+                target.fill(None)
+                return None
+        values = primitives.new_array(leaf.shape, leaf.format.dtype)
+        primitives.copy(values, 0, source, offset, leaf.nbytes)
+        return self.from_host(index, values)
 
     def from_spans(self, arrays: list[Any], spans: Sequence[Span]) -> None:
         """Delivers the GPU payloads, and lists their arrays in `arrays`."""
@@ -168,12 +178,12 @@ class Destination:
         """Delivers one array from a buffer of its own, which the result may take over."""
         leaf = self.layout.leaves[index]
         if type(buffer) is ndarray and buffer.dtype is leaf.format.dtype:
-            return self.from_host(index, _reshaped(buffer, leaf.shape), True)
+            return self.from_host(index, _reshaped(buffer, leaf.shape))
         values: Array = ndarray(leaf.shape, leaf.format.dtype, buffer)
-        return self.from_host(index, values, True, type(buffer) is memoryview)
+        return self.from_host(index, values, type(buffer) is memoryview)
 
-    def from_host(self, index: int, values: Array, owned: bool, in_place: bool = False) -> Any:
-        """Delivers one array. If it is `owned`, the result may take over its memory."""
+    def from_host(self, index: int, values: Array, in_place: bool = False) -> Any:
+        """Delivers one array, whose memory the result may take over."""
         if self.out is not None:
             target = self.out.targets[index]
             target.fill(None if in_place else values)
@@ -181,22 +191,24 @@ class Destination:
                 tied.fill(values)
             return None
         leaf = self.layout.leaves[index]
-        if not owned:
-            values = values.copy()
         if self.framework is not None or leaf.format.wrap is None:
             return self.adapter_of(leaf).wrap(values)
-        return values if leaf.format.framework == "numpy" else leaf.format.wrap(values)
+        return values if leaf.format.is_numpy else leaf.format.wrap(values)
 
     def assemble(self, arrays: list[Any], scalars: list[Any]) -> Any:
-        tree = self.layout.outline().tree
+        root = self.layout.outline().tree
         if self.out is None:
-            return build(tree, arrays, scalars)
-        return refill(tree, self.out.root, scalars) if scalars else self.out.root
+            return tree.build(root, arrays, scalars)
+        return refill(root, self.out.root, scalars) if scalars else self.out.root
+
+
+def new_destination(
+    layout: Layout, out: OutTree | None, framework: str | None, may_import: bool
+) -> Destination:
+    destination = Destination.__new__(Destination)
+    destination.set_up(layout, out, framework, may_import)
+    return destination
 
 
 def _reshaped(array: Array, shape: tuple[int, ...]) -> Array:
     return array if array.shape == shape else array.reshape(shape)
-
-
-def memory_of(buffer: HostBuffer) -> memoryview:
-    return buffer if isinstance(buffer, memoryview) else bytes_of(buffer)

@@ -314,10 +314,10 @@ def frame_of(send):
         payloads = frames.payload_section(
             [send.host_bytes] * bool(send.host_bytes), [50_000] * (send.slot is not None)
         )
-    kind = frames.RENDEZVOUS if payloads else frames.EAGER
-    frame = bytearray(send.length)
-    head = frames.pack_prefix(kind, send.length, *send.key, 4, 0) + payloads
-    frame[: len(head) + 4] = head + send.number.to_bytes(4)
+    frame = frames.new_frame(send.group.id, send.tag, payloads, 4, b"", 0)
+    frame[-4:] = send.number.to_bytes(4)
+    frame += bytes(send.length - len(frame))
+    frame[8:16] = send.length.to_bytes(8, "little")
     if payloads:
         frames.set_route(frame, send.serial, send.stamp, send.lane)
     return frame

@@ -84,7 +84,7 @@ def test_every_message_that_was_not_cancelled_arrives_once_and_in_order():
             if send.state is not state.CANCELLED and number not in taken:
                 node = sim.nodes[send.peer.rank]
                 src = next(each.rank for each in sim.nodes if send in each.sends)
-                sim.receive(node, node.groups[bool(send.key[0])], src, send.key[1])
+                sim.receive(node, node.groups[bool(send.group.id)], src, send.tag)
         sim.settle()
         wanted = {n for n, send in sim.sent.items() if send.state is not state.CANCELLED}
         assert received(sim) == wanted

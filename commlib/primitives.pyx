@@ -1,0 +1,183 @@
+"""The twin of `primitives.py`, which documents each step."""
+
+cimport numpy as cnp
+from cpython.buffer cimport PyBuffer_IsContiguous
+from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_FromStringAndSize
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cpython.memoryview cimport PyMemoryView_Check, PyMemoryView_GET_BUFFER
+from cpython.object cimport Py_SIZE, PyObject
+from cpython.pythread cimport (
+    NOWAIT_LOCK,
+    WAIT_LOCK,
+    PyThread_acquire_lock,
+    PyThread_allocate_lock,
+    PyThread_free_lock,
+    PyThread_get_thread_ident,
+    PyThread_release_lock,
+)
+from cpython.ref cimport Py_INCREF, Py_XDECREF
+from cpython.time cimport monotonic
+from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
+from libc.string cimport memmove
+
+cdef extern from "Python.h":
+    ctypedef struct Py_tss_t:
+        pass
+    Py_tss_t* PyThread_tss_alloc()
+    int PyThread_tss_create(Py_tss_t* key)
+    void* PyThread_tss_get(Py_tss_t* key)
+    int PyThread_tss_set(Py_tss_t* key, void* value)
+
+cdef extern from "numpy/arrayobject.h":
+    object PyArray_Empty(int dims, cnp.npy_intp* lengths, cnp.dtype dtype, int fortran)
+
+cnp.import_array()
+
+cdef enum:
+    MAX_DIMS = 64
+
+
+cdef char* _part(buffer, Py_ssize_t start, Py_ssize_t nbytes, bint writable) except NULL:
+    cdef char* data
+    cdef Py_ssize_t size
+    cdef Py_buffer* view
+    cdef bint usable
+    if type(buffer) is bytearray:
+        data, size, usable = PyByteArray_AS_STRING(buffer), Py_SIZE(buffer), True
+    elif type(buffer) is bytes:
+        data, size, usable = PyBytes_AS_STRING(buffer), Py_SIZE(buffer), not writable
+    elif PyMemoryView_Check(buffer):
+        view = PyMemoryView_GET_BUFFER(buffer)
+        data, size = <char*>view.buf, view.len
+        usable = PyBuffer_IsContiguous(view, b"C") and not (writable and view.readonly)
+    else:
+        data, size = <char*>cnp.PyArray_DATA(<cnp.ndarray?>buffer), cnp.PyArray_NBYTES(buffer)
+        usable = cnp.PyArray_IS_C_CONTIGUOUS(buffer)
+        usable = usable and (cnp.PyArray_ISWRITEABLE(buffer) or not writable)
+    if not usable:
+        raise TypeError("a buffer is strided or read-only")
+    if start < 0 or nbytes < 0 or nbytes > size or start > size - nbytes:
+        raise ValueError("a buffer is too short")
+    return data + start if nbytes else <char*>b""
+
+
+cpdef unsigned long long read_word(buffer, Py_ssize_t start):
+    cdef unsigned char* data = <unsigned char*>_part(buffer, start, 8, False)
+    cdef unsigned long long value = 0
+    cdef int place
+    for place in range(8):
+        value |= <unsigned long long>data[place] << 8 * place
+    return value
+
+
+cpdef int write_word(buffer, Py_ssize_t start, unsigned long long value) except -1:
+    cdef unsigned char* data = <unsigned char*>_part(buffer, start, 8, True)
+    cdef int place
+    for place in range(8):
+        data[place] = <unsigned char>(value >> 8 * place)
+    return 0
+
+
+cpdef bytes read_bytes(buffer, Py_ssize_t start, Py_ssize_t nbytes):
+    return PyBytes_FromStringAndSize(_part(buffer, start, nbytes, False), nbytes)
+
+
+cpdef bytearray new_buffer(Py_ssize_t nbytes):
+    return PyByteArray_FromStringAndSize(NULL, nbytes)
+
+
+cpdef int copy(
+    target, Py_ssize_t target_start, source, Py_ssize_t source_start, Py_ssize_t nbytes
+) except -1:
+    cdef char* into = _part(target, target_start, nbytes, True)
+    memmove(into, _part(source, source_start, nbytes, False), nbytes)
+    return 0
+
+
+cpdef new_array(tuple shape, dtype):
+    cdef cnp.npy_intp lengths[MAX_DIMS]
+    cdef int dim
+    if len(shape) > MAX_DIMS:
+        raise ValueError("an array has too many dimensions")
+    for dim in range(len(shape)):
+        lengths[dim] = shape[dim]
+    Py_INCREF(<cnp.dtype?>dtype)  # the call takes this reference
+    return PyArray_Empty(len(shape), lengths, <cnp.dtype>dtype, 0)
+
+
+cpdef dtype_of(array):
+    return <object>cnp.PyArray_DESCR(<cnp.ndarray?>array)
+
+
+cpdef tuple shape_of(array):
+    cdef int dim, dims = cnp.PyArray_NDIM(<cnp.ndarray?>array)
+    cdef tuple shape = PyTuple_New(dims)
+    for dim in range(dims):
+        length = <object>cnp.PyArray_DIM(<cnp.ndarray>array, dim)
+        Py_INCREF(length)  # the tuple takes this reference
+        PyTuple_SET_ITEM(shape, dim, length)
+    return shape
+
+
+cpdef Py_ssize_t nbytes_of(array) except -1:
+    return cnp.PyArray_NBYTES(<cnp.ndarray?>array)
+
+
+cpdef bint is_flat(array, dtype, bint writable) except -1:
+    if <PyObject*>cnp.PyArray_DESCR(<cnp.ndarray?>array) != <PyObject*>dtype:
+        return False
+    return cnp.PyArray_IS_C_CONTIGUOUS(array) and (cnp.PyArray_ISWRITEABLE(array) or not writable)
+
+
+cpdef double clock() noexcept:
+    return monotonic()
+
+
+cdef Py_tss_t* _THREAD = PyThread_tss_alloc()
+if _THREAD == NULL or PyThread_tss_create(_THREAD):
+    raise MemoryError
+
+
+cpdef thread_value():
+    cdef void* value = PyThread_tss_get(_THREAD)
+    return None if value == NULL else <object>value
+
+
+cpdef int set_thread_value(value) except -1:
+    cdef PyObject* old = <PyObject*>PyThread_tss_get(_THREAD)
+    if PyThread_tss_set(_THREAD, NULL if value is None else <void*>value):
+        raise MemoryError
+    if value is not None:
+        Py_INCREF(value)
+    Py_XDECREF(old)
+    return 0
+
+
+cdef class Lock:
+    def __cinit__(self):
+        self._lock = PyThread_allocate_lock()
+        if self._lock == NULL:
+            raise MemoryError
+
+    def __dealloc__(self):
+        if self._lock != NULL:
+            PyThread_free_lock(self._lock)
+
+    cpdef void acquire(self) noexcept:
+        if not self._is_owned():
+            if not PyThread_acquire_lock(self._lock, NOWAIT_LOCK):
+                with nogil:
+                    PyThread_acquire_lock(self._lock, WAIT_LOCK)
+            self._owner = PyThread_get_thread_ident()
+        self._depth += 1
+
+    cpdef int release(self) except -1:
+        if not self._is_owned():
+            raise RuntimeError("cannot release un-acquired lock")
+        self._depth -= 1
+        if not self._depth:
+            PyThread_release_lock(self._lock)
+        return 0
+
+    cpdef bint _is_owned(self) noexcept:
+        return self._depth > 0 and self._owner == PyThread_get_thread_ident()
