@@ -23,7 +23,7 @@ DIRECTIVES = {
     "language_level": 3,
     "annotation_typing": False,  # the annotations are mypy's; only the .pxd files give C types
     "nonecheck": True,
-    "overflowcheck": True,
+    "binding": False,
     "auto_pickle": False,
 }
 compiled = runpy.run_path("commlib/compiled.py")
@@ -74,7 +74,13 @@ if __name__ == "__main__":
             Extension(
                 f"commlib._built.{compiled['built_name'](module)}",
                 [source],
-                extra_compile_args=["-O2", "-g0", "-w"],
+                extra_compile_args=[
+                    "-O3",
+                    "-g0",
+                    "-w",
+                    "-fno-plt",
+                    "-DCYTHON_CLINE_IN_TRACEBACK=0",
+                ],
             )
             for module, source in SOURCES.items()
         ],

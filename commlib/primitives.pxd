@@ -13,6 +13,7 @@ cpdef dtype_of(array)
 cpdef tuple shape_of(array)
 cpdef Py_ssize_t nbytes_of(array) except -1
 cpdef bint is_flat(array, dtype, bint writable) except -1
+cpdef bint is_ascii(str text) noexcept
 cpdef double clock() noexcept
 cpdef thread_value()
 cpdef int set_thread_value(value) except -1

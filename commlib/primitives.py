@@ -1,40 +1,40 @@
 """The few steps that Cython cannot make fast from Python: copying bytes, a lock and a clock.
 
 They hold no logic. `primitives.pyx` does the same on the C APIs of Python and NumPy, and a test
-holds the two equal. A buffer is bytes, a bytearray, a memoryview or a NumPy array, in C order.
+holds the two equal. A buffer is bytes, a bytearray, a flat memoryview or an array in C order.
 """
 
 from __future__ import annotations
 
 import threading
+from struct import Struct
 from time import monotonic
 from typing import Any
 
 import numpy as np
 
-from commlib.arrays.dtypes import Array, DType
+from commlib.arrays.dtypes import BYTE, Array, DType
 
 
-def _bytes_of(buffer: Any) -> memoryview:
-    if isinstance(buffer, np.ndarray):  # not every dtype has a buffer
-        return np.ndarray(buffer.nbytes, np.uint8, buffer).data
-    return memoryview(buffer)
+_WORD = Struct("<Q")
 
 
 def _part(buffer: Any, start: int, nbytes: int) -> memoryview:
-    whole = _bytes_of(buffer)
-    if start < 0 or nbytes < 0 or start + nbytes > len(whole):
+    if isinstance(buffer, np.ndarray):  # not every dtype has a buffer
+        buffer = np.ndarray(buffer.nbytes, BYTE, buffer)
+    if start < 0 or nbytes < 0 or start + nbytes > len(buffer):
         raise ValueError("a buffer is too short")
-    return whole[start : start + nbytes]
+    return memoryview(buffer)[start : start + nbytes]
 
 
 def read_word(buffer: Any, start: int) -> int:
-    """Reads an unsigned little-endian number of eight bytes."""
-    return int.from_bytes(_part(buffer, start, 8), "little")
+    """Reads an unsigned little-endian number of eight bytes. `start` is not negative."""
+    word: int = _WORD.unpack_from(buffer, start)[0]
+    return word
 
 
 def write_word(buffer: Any, start: int, value: int) -> None:
-    _part(buffer, start, 8)[:] = value.to_bytes(8, "little")
+    _WORD.pack_into(buffer, start, value)
 
 
 def read_bytes(buffer: Any, start: int, nbytes: int) -> bytes:
@@ -72,8 +72,11 @@ def is_flat(array: Array, dtype: DType, writable: bool) -> bool:
     return array.dtype is dtype and flags.c_contiguous and (flags.writeable or not writable)
 
 
-def clock() -> float:
-    return monotonic()
+def is_ascii(text: str) -> bool:
+    return text.isascii()
+
+
+clock = monotonic
 
 
 class _PerThread(threading.local):

@@ -1,7 +1,6 @@
 """The twin of `primitives.py`, which documents each step."""
 
 cimport numpy as cnp
-from cpython.buffer cimport PyBuffer_IsContiguous
 from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_FromStringAndSize
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.memoryview cimport PyMemoryView_Check, PyMemoryView_GET_BUFFER
@@ -23,6 +22,7 @@ from libc.string cimport memmove
 cdef extern from "Python.h":
     ctypedef struct Py_tss_t:
         pass
+    bint PyUnicode_IS_ASCII(object text)
     Py_tss_t* PyThread_tss_alloc()
     int PyThread_tss_create(Py_tss_t* key)
     void* PyThread_tss_get(Py_tss_t* key)
@@ -37,7 +37,15 @@ cdef enum:
     MAX_DIMS = 64
 
 
-cdef char* _part(buffer, Py_ssize_t start, Py_ssize_t nbytes, bint writable) except NULL:
+cdef inline Py_ssize_t _nbytes(array) noexcept:
+    cdef Py_ssize_t nbytes = cnp.PyArray_ITEMSIZE(<cnp.ndarray>array)
+    cdef int dim
+    for dim in range(cnp.PyArray_NDIM(<cnp.ndarray>array)):
+        nbytes *= cnp.PyArray_DIM(<cnp.ndarray>array, dim)
+    return nbytes
+
+
+cdef inline char* _part(buffer, Py_ssize_t start, Py_ssize_t nbytes, bint writable) except NULL:
     cdef char* data
     cdef Py_ssize_t size
     cdef Py_buffer* view
@@ -49,11 +57,11 @@ cdef char* _part(buffer, Py_ssize_t start, Py_ssize_t nbytes, bint writable) exc
     elif PyMemoryView_Check(buffer):
         view = PyMemoryView_GET_BUFFER(buffer)
         data, size = <char*>view.buf, view.len
-        usable = PyBuffer_IsContiguous(view, b"C") and not (writable and view.readonly)
+        usable = view.ndim == 1 and view.strides[0] == view.itemsize and not (writable and view.readonly)
     else:
-        data, size = <char*>cnp.PyArray_DATA(<cnp.ndarray?>buffer), cnp.PyArray_NBYTES(buffer)
-        usable = cnp.PyArray_IS_C_CONTIGUOUS(buffer)
-        usable = usable and (cnp.PyArray_ISWRITEABLE(buffer) or not writable)
+        data, size = <char*>cnp.PyArray_DATA(<cnp.ndarray?>buffer), _nbytes(buffer)
+        usable = cnp.PyArray_IS_C_CONTIGUOUS(<cnp.ndarray>buffer)
+        usable = usable and (cnp.PyArray_ISWRITEABLE(<cnp.ndarray>buffer) or not writable)
     if not usable:
         raise TypeError("a buffer is strided or read-only")
     if start < 0 or nbytes < 0 or nbytes > size or start > size - nbytes:
@@ -120,13 +128,17 @@ cpdef tuple shape_of(array):
 
 
 cpdef Py_ssize_t nbytes_of(array) except -1:
-    return cnp.PyArray_NBYTES(<cnp.ndarray?>array)
+    return _nbytes(<cnp.ndarray?>array)
 
 
 cpdef bint is_flat(array, dtype, bint writable) except -1:
     if <PyObject*>cnp.PyArray_DESCR(<cnp.ndarray?>array) != <PyObject*>dtype:
         return False
     return cnp.PyArray_IS_C_CONTIGUOUS(array) and (cnp.PyArray_ISWRITEABLE(array) or not writable)
+
+
+cpdef bint is_ascii(str text) noexcept:
+    return PyUnicode_IS_ASCII(text)
 
 
 cpdef double clock() noexcept:

@@ -15,6 +15,7 @@ from commlib.protocol import ANY_SOURCE, LANES, Bytes, Job
 from . import cuda_aware
 from .collectives import MpiCollectives, Request
 
+_BYTE = MPI.BYTE  # named, which spares mpi4py a look at the buffer's format
 _PRUNE_AT = 256
 _ABANDONED: list[object] = []  # buffers that MPI may still touch
 
@@ -49,13 +50,17 @@ class MpiBackend:
         self.gpu = cuda_aware.transport(self._origin) if job.use_gpu and self.thread_safe else None
 
     def isend(self, data: Bytes, dst: int, lane: int) -> Request:
-        return Request(self._isend(data, dst, lane))
+        return Request(self._isend((data, _BYTE), dst, lane))
 
     def irecv(self, into: memoryview, src: int, lane: int) -> Request:
-        request = Request(self._irecv(into, MPI.ANY_SOURCE if src == ANY_SOURCE else src, lane))
-        self._receives.append(request)
-        if len(self._receives) > self._prune_at:
-            self._receives = list(filter(None, self._receives))
+        source = MPI.ANY_SOURCE if src == ANY_SOURCE else src
+        request, receives = Request(self._irecv((into, _BYTE), source, lane)), self._receives
+        if receives and not receives[-1]:
+            receives[-1] = request  # in place of one that is over
+            return request
+        receives.append(request)
+        if len(receives) > self._prune_at:
+            self._receives = list(filter(None, receives))
             self._prune_at = _PRUNE_AT + 2 * len(self._receives)
         return request
 

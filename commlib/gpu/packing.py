@@ -63,7 +63,7 @@ class GpuPackedMessage(PackedMessage):
         self.set_up(flat, layout, streams.card.engine.limit, agreed)
         if not layout.gpu_sizes:
             self.staging = streams.record()
-            streams.keep(flat.arrays, self.small, self.large)
+            streams.keep(flat)
         copied: list[Any] = []
         self.spans = [self._span(flat, group, snapshot, copied) for group in layout.gpu_groups]
         if copied:

@@ -114,7 +114,7 @@ def sendrecv(call: Call, arguments: tuple[Any, ...]) -> Any:
     receive.set_options(out, framework, device)
     send = _new_send(view, "sendrecv", obj, dst, tag, True)
     if out is not None and send.packed is not None:
-        receive.avoid = AddressRanges(send.packed.large)
+        receive.avoid = AddressRanges(send.packed.large_arrays())
     try:
         send.start(call)
         receive.start(call)

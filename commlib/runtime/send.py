@@ -50,7 +50,7 @@ class Send(Operation):
         if view.trace is not None:
             view.begin_trace(self)
         view.engine.submit(self)
-        if self.state is not DONE:
+        if not self.finished or self.error is not None:
             if self.error is not None:
                 raise self.error
             view.engine.check()
@@ -70,7 +70,7 @@ class Send(Operation):
 
     def release(self) -> None:
         if not self.parts:
-            self.packed = self.slot = None
+            self.packed = self.slot = self.layout = None
 
     def give_up(self, call: Call, error: BaseException) -> None:
         engine = self.view.engine

@@ -20,12 +20,13 @@ cdef class Connection:
     cdef readonly list outgoing
     cdef public bint greeted, heard, listening, polled
     cdef readonly double busy_until
-    cdef object _isend, _irecv, _view, _long_frame, _overflow
+    cdef object _isend, _irecv, _arrived, _view, _long_frame, _overflow
     cdef bint _wakes
 
     cpdef isend(self, data, lane)
     cpdef irecv(self, into, lane)
     cpdef listen(self)
+    cdef _await(self, transfer)
     cpdef bint has_arrived(self, int polls)
     @cython.locals(length=cython.ulonglong)
     cpdef take_frame(self, long long limit, ranks)

@@ -95,6 +95,7 @@ class Connection:
         self.listening = False  # whether more frames are to come
         self.polled = False  # whether the driver lists it as active
         self.arrival: Transfer | None = None  # the receive of the next frame, or of its overflow
+        self._arrived: Any = None  # its `done`
         self._view: Any = None
         self._long_frame: memoryview | None = None
         self._overflow: deque[Transfer] = deque()
@@ -118,12 +119,14 @@ class Connection:
     def listen(self) -> None:
         if self._view is None:
             self._view = np.empty(FRAME_BYTES, np.uint8).data
-        self.arrival = self.irecv(self._view, _FRAME_LANE)
+        self._await(self.irecv(self._view, _FRAME_LANE))
+
+    def _await(self, transfer: Transfer) -> None:
+        self.arrival, self._arrived = transfer, transfer.done
 
     def has_arrived(self, polls: int) -> bool:
         """Polls `arrival` at most this often."""
-        assert self.arrival is not None
-        done = self.arrival.done
+        done = self._arrived
         try:
             for _ in range(polls):
                 if done():
@@ -146,7 +149,7 @@ class Connection:
             for piece in pieces(frame[FRAME_BYTES:]):
                 self._overflow.append(self.irecv(piece, OVERFLOW_LANE))
         if self._overflow:
-            self.arrival = self._overflow.popleft()
+            self._await(self._overflow.popleft())
             return None
         self.arrival = self._long_frame = None
         return frame

@@ -1,3 +1,4 @@
+# cython: overflowcheck=True
 """The frames that two ranks exchange. docs/wire-format.md lays them out."""
 
 from __future__ import annotations

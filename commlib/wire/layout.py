@@ -1,3 +1,4 @@
+# cython: overflowcheck=True
 """A message's header, and where each array travels, which both sides derive from the header.
 
 Shapes are never cached, so a new shape costs no more than an old one.
@@ -73,9 +74,9 @@ class Leaf:
         self.format = format
         self.shape = shape
         self.nbytes = nbytes
-        # On the sender only: its framework's adapter, and its bytes if they were at hand.
+        # On the sender only: its framework's adapter, and a contiguous buffer of its values.
         self.adapter: Adapter | None = None
-        self.data: memoryview | None = None
+        self.data: Any = None
         return self
 
     @property

@@ -13,6 +13,7 @@ import msgspec
 
 from commlib.wire.scalars import DECODE_ERRORS, is_scalar, restore, unreadable
 
+LIST, TUPLE, DICT, CLASS = range(4)
 MAX_DEPTH = 100
 MAX_NODES = 2_000_000
 _CACHED_TREES = 256
@@ -25,19 +26,19 @@ class Branch(msgspec.Struct, array_like=True):
     items: list[Node]
 
 
-class ListNode(Branch, tag=0):
+class ListNode(Branch, tag=LIST):
     pass
 
 
-class TupleNode(Branch, tag=1):
+class TupleNode(Branch, tag=TUPLE):
     pass
 
 
-class DictNode(Branch, tag=2):
+class DictNode(Branch, tag=DICT):
     keys: list[Any]
 
 
-class ClassNode(Branch, tag=3):
+class ClassNode(Branch, tag=CLASS):
     name: str
     fields: list[str]
 

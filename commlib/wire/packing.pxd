@@ -11,7 +11,7 @@ cdef object _NONE
 
 cdef class PackedMessage:
     cdef readonly Layout layout
-    cdef readonly list arrays, small, large
+    cdef readonly list arrays
     cdef readonly long long header_bytes
     cdef readonly object gpu_sizes
     cdef readonly bytes scalars
@@ -22,8 +22,10 @@ cdef class PackedMessage:
     cpdef bytes_of(self, Leaf leaf, array)
     @cython.locals(layout=Layout, payloads=bytes)
     cpdef bytearray frame(self, group, unsigned long long tag)
-    @cython.locals(leaf=Leaf, position=Py_ssize_t)
+    @cython.locals(leaf=Leaf)
     cdef _write_small(self, bytearray buffer, Py_ssize_t at)
+    @cython.locals(layout=Layout, leaf=Leaf)
+    cpdef list large_arrays(self)
     cpdef list host_payloads(self)
 
 

@@ -41,13 +41,9 @@ class PackedMessage:
                 f"the message holds {nbytes:,} bytes, with its keys and shapes, "
                 f"but max_message_bytes is {limit:,}"
             )
-        self.small: list[Any] = []
-        self.large: list[memoryview] = []
         for index, leaf in enumerate(flat.leaves):
-            if layout.is_packed(leaf):
-                self.small.append(self.bytes_of(leaf, flat.arrays[index]))
-            elif not layout.on_link(leaf):
-                self.large.append(memory_of(self.bytes_of(leaf, flat.arrays[index])))
+            if not layout.on_link(leaf):
+                leaf.data = self.bytes_of(leaf, flat.arrays[index])
 
     def bytes_of(self, leaf: Leaf, array: Any) -> Any:
         """Gives any contiguous buffer that holds the array's values."""
@@ -72,18 +68,24 @@ class PackedMessage:
         return frame
 
     def _write_small(self, buffer: bytearray, at: int) -> None:
-        position = 0
         for leaf in self.layout.leaves:
             if self.layout.is_packed(leaf):
-                primitives.copy(buffer, at, self.small[position], 0, leaf.nbytes)
-                at, position = at + leaf.nbytes, position + 1
+                primitives.copy(buffer, at, leaf.data, 0, leaf.nbytes)
+                at += leaf.nbytes
+
+    def large_arrays(self) -> list[memoryview]:
+        layout, large = self.layout, []
+        for leaf in layout.leaves:
+            if not (layout.is_packed(leaf) or layout.on_link(leaf)):
+                large.append(memory_of(leaf.data))
+        return large
 
     def host_payloads(self) -> list[memoryview]:
         if not self.layout.bundled:
-            return self.large
+            return self.large_arrays()
         bundle = primitives.new_buffer(self.layout.packed_bytes)
         self._write_small(bundle, 0)
-        return [memoryview(bundle), *self.large]
+        return [memoryview(bundle), *self.large_arrays()]
 
 
 def pack(flat: Flat, limit: int, agreed: bool = False) -> PackedMessage:

@@ -9,12 +9,14 @@ import msgspec
 import numpy as np
 from msgspec.msgpack import Ext
 
+from commlib import primitives
 from commlib.arrays.dtypes import dtype_named, name_of
 from commlib.errors import ProtocolError
 from commlib.interrupts import reraise_interrupt
 from commlib.protocol import Bytes
 
-PLAIN = frozenset({type(None), bool, int, float, str, bytes})
+_NONE_TYPE = type(None)
+_LOWEST, _HIGHEST = -(1 << 63), (1 << 64) - 1
 _BIG_INT, _RAW_TEXT, _NUMPY = 1, 2, 3
 
 # What decoding bytes that are not ours can raise.
@@ -32,16 +34,23 @@ def unreadable(what: str, error: Exception) -> ProtocolError:
     return ProtocolError(f"{what} cannot be read: {error}")
 
 
+def is_plain(kind: type) -> bool:
+    is_number = kind is int or kind is float or kind is bool
+    return is_number or kind is str or kind is _NONE_TYPE or kind is bytes
+
+
 def portable(value: Any) -> Any:
     """Gives a scalar in a form that MessagePack keeps exactly."""
     kind = type(value)
     if kind is int:
-        if not -(1 << 63) <= value < 1 << 64:
+        if not _LOWEST <= value <= _HIGHEST:
             return Ext(_BIG_INT, value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True))
     elif kind is str:
-        if not value.isascii():  # file names may hold lone surrogates, which UTF-8 refuses
+        if not primitives.is_ascii(
+            value
+        ):  # file names may hold lone surrogates, which UTF-8 refuses
             return Ext(_RAW_TEXT, value.encode("utf-8", "surrogatepass"))
-    elif kind not in PLAIN:
+    elif not is_plain(kind):
         array = np.asarray(value)
         return Ext(_NUMPY, name_of(array.dtype).encode() + b":" + array.tobytes())
     return value
@@ -62,19 +71,24 @@ def restore(code: int, data: memoryview) -> Any:
 
 
 def is_scalar(value: object) -> bool:
-    return type(value) in PLAIN or isinstance(value, np.generic)
+    return is_plain(type(value)) or isinstance(value, np.generic)
 
 
 _decode = msgspec.msgpack.Decoder(list, ext_hook=restore).decode
 
 
+def _are_scalars(values: list[Any]) -> bool:
+    for value in values:
+        if not is_scalar(value):
+            return False
+    return True
+
+
 def decode_scalars(data: Bytes, count: int) -> list[Any]:
-    if not count:
-        return []
     try:
         values: list[Any] = _decode(data)
     except DECODE_ERRORS as error:
         raise unreadable("a message's scalars", error) from None
-    if len(values) != count or not all(map(is_scalar, values)):
+    if len(values) != count or not _are_scalars(values):
         raise ProtocolError(f"a message's header promises {count} scalars, which it does not hold")
     return values

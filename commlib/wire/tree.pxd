@@ -1,5 +1,6 @@
 cimport cython
 
+from commlib.wire cimport scalars as scalar_codec
 from commlib cimport primitives
 from commlib.wire cimport layout as layouts
 from commlib.wire.layout cimport Format, Layout, Leaf
@@ -29,5 +30,5 @@ cdef class Flat:
 cpdef Flat flatten(obj, root=*)
 cdef Leaf _leaf_of(array, adapter)
 
-@cython.locals(position=Py_ssize_t)
-cpdef build(node, list arrays, list scalars)
+@cython.locals(index=Py_ssize_t, children=list, keys=list)
+cpdef build(node, list arrays, scalars)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -15,19 +15,22 @@ from commlib.arrays.dtypes import NUMERIC, DType
 from commlib.errors import UnsupportedType, UsageError
 from commlib.wire import classes
 from commlib.wire import layout as layouts
+from commlib.wire import scalars as scalar_codec
 from commlib.wire.layout import MAX_DIMS, SMALL, Format, Layout, Leaf
 from commlib.wire.outline import (
+    CLASS,
+    DICT,
+    LIST,
     MAX_DEPTH,
     MAX_NODES,
+    TUPLE,
     ClassNode,
     DictNode,
     ListNode,
-    Node,
-    TupleNode,
     index_step,
     paths,
 )
-from commlib.wire.scalars import PLAIN, encode, is_scalar, portable
+from commlib.wire.scalars import encode, is_scalar
 
 _SMALL, _MAX_DIMS = SMALL, MAX_DIMS  # C numbers, once compiled
 _MAX_DEPTH, _MAX_NODES = MAX_DEPTH, MAX_NODES
@@ -72,36 +75,40 @@ class Flat:
     def layout(self, direct: bool) -> Layout:
         return layouts.new_layout(self.leaves, encode(self.tree), direct)
 
-    def _visit(self, value: Any, depth: int) -> Node:
+    def _visit(self, value: Any, depth: int) -> Any:
+        """Gives the value's node, as the tuple that encodes to it."""
         kind = type(value)
         if kind is ndarray:
             return self._array(value, _NUMPY, depth)
-        if kind in PLAIN:
+        if scalar_codec.is_plain(kind):
             return self._scalar(value)
         if kind is list:
-            return ListNode(self._items(value, value, depth))
+            return (LIST, self._items(value, value, depth))
         if kind is tuple:
-            return TupleNode(self._items(value, value, depth))
+            return (TUPLE, self._items(value, value, depth))
         if kind is not dict:
             if (adapter := adapter_for(value)) is not None:
                 return self._array(value, adapter, depth)
             if (entry := classes.BY_CLASS.get(kind)) is not None:
                 values = [getattr(value, field) for field in entry.fields]
-                return ClassNode(self._items(value, values, depth), entry.name, entry.fields)
+                return (CLASS, self._items(value, values, depth), entry.name, entry.fields)
             if isinstance(value, generic):
                 return self._scalar(value)
             if not isinstance(value, Mapping):
                 raise _unsupported(kind)
-        keys = [k if type(k) is str and k.isascii() else _key(k, depth) for k in value]
-        return DictNode(self._items(value, value.values(), depth), keys)
+        keys, values = [], []
+        for key, item in value.items():
+            keys.append(key if type(key) is str and primitives.is_ascii(key) else _key(key, depth))
+            values.append(item)
+        return (DICT, self._items(value, values, depth), keys)
 
-    def _items(self, container: Any, values: Any, depth: int) -> list[Node]:
+    def _items(self, container: Any, values: Any, depth: int) -> list[Any]:
         if depth >= _MAX_DEPTH:
             raise _Refused(f"nested more than {MAX_DEPTH} deep", UsageError)
-        self._nodes += len(container) if type(values) is not list else len(values)
+        self._nodes += len(values)
         if self._nodes > _MAX_NODES:
             raise _Refused(f"past the limit of {MAX_NODES:,} values in a message", UsageError)
-        items: list[Node] = []
+        items: list[Any] = []
         try:
             for value in values:
                 items.append(self._visit(value, depth + 1))
@@ -112,7 +119,7 @@ class Flat:
 
     def _scalar(self, value: Any) -> int:
         try:
-            self.scalars.append(portable(value))
+            self.scalars.append(scalar_codec.portable(value))
         except UnsupportedType:
             raise _Refused(f"a NumPy scalar of dtype {value.dtype}, which cannot travel") from None
         return -len(self.scalars)
@@ -179,7 +186,7 @@ def _key(key: Any, depth: int) -> Any:
     if not is_scalar(key):
         raise _Refused(f"a mapping with a {type(key).__name__} as a key, which cannot travel")
     try:
-        return portable(key)
+        return scalar_codec.portable(key)
     except UnsupportedType:
         raise _Refused(f"a mapping with a {key.dtype} as a key, which cannot travel") from None
 
@@ -192,14 +199,17 @@ def _step(container: Any, position: int) -> str:
     return index_step(position)
 
 
-def build(node: Any, arrays: list[Any], scalars: list[Any]) -> Any:
+def build(node: Any, arrays: list[Any], scalars: Sequence[Any]) -> Any:
     """Builds the message that has this tree and these leaves."""
     kind = type(node)
     if kind is int:
-        return arrays[node] if node >= 0 else scalars[~node]
-    items = [build(item, arrays, scalars) for item in node.items]
+        index = node
+        return arrays[index] if index >= 0 else scalars[~index]
+    children = node.items
     if kind is DictNode:
-        return {key: items[position] for position, key in enumerate(node.keys)}
+        keys = node.keys
+        return {key: build(children[place], arrays, scalars) for place, key in enumerate(keys)}
+    items = [build(child, arrays, scalars) for child in children]
     if kind is ClassNode:
         return classes.look_up(node.name, node.fields).build(items)
     return items if kind is ListNode else tuple(items)

@@ -1,5 +1,6 @@
 cimport cython
 
+from commlib.wire cimport scalars as scalar_codec
 from commlib cimport primitives
 from commlib.wire cimport layout as layouts
 from commlib.wire cimport tree

@@ -16,10 +16,10 @@ from commlib.errors import ProtocolError, UnsupportedType
 from commlib.protocol import Span
 from commlib.wire import classes, tree
 from commlib.wire import layout as layouts
+from commlib.wire import scalars as scalar_codec
 from commlib.wire.frames import Envelope
 from commlib.wire.layout import Layout, Leaf, WouldImport
 from commlib.wire.out_tree import OutTree, refill
-from commlib.wire.scalars import decode_scalars
 
 # Where one host payload lands. A memoryview is the memory of an array of `out`.
 HostBuffer = Array | memoryview
@@ -44,7 +44,9 @@ def read_scalars(envelope: Envelope, layout: Layout) -> list[Any]:
     count = layout.outline().scalar_count
     if not count:
         return []
-    return decode_scalars(envelope.frame[envelope.scalars_start : envelope.inline_start], count)
+    start = envelope.scalars_start
+    data = primitives.read_bytes(envelope.frame, start, envelope.inline_start - start)
+    return scalar_codec.decode_scalars(data, count)
 
 
 def needs_gpu(
