@@ -75,7 +75,7 @@ if __name__ == "__main__":
                 f"commlib._built.{compiled['built_name'](module)}",
                 [source],
                 extra_compile_args=[
-                    "-O3",
+                    "-O2",
                     "-g0",
                     "-w",
                     "-fno-plt",

@@ -9,6 +9,7 @@ cpdef int copy(
     target, Py_ssize_t target_start, source, Py_ssize_t source_start, Py_ssize_t nbytes
 ) except -1
 cpdef new_array(tuple shape, dtype)
+cpdef memory_of(buffer)
 cpdef dtype_of(array)
 cpdef tuple shape_of(array)
 cpdef Py_ssize_t nbytes_of(array) except -1
@@ -21,9 +22,10 @@ cpdef int set_thread_value(value) except -1
 
 @cython.final
 cdef class Lock:
-    cdef PyThread_type_lock _lock
+    cdef PyThread_type_lock _bell
+    cdef bint _reserved
     cdef long _owner
-    cdef Py_ssize_t _depth
+    cdef Py_ssize_t _depth, _waiters
 
     cpdef void acquire(self) noexcept
     cpdef int release(self) except -1

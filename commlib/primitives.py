@@ -15,7 +15,6 @@ import numpy as np
 
 from commlib.arrays.dtypes import BYTE, Array, DType
 
-
 _WORD = Struct("<Q")
 
 
@@ -52,6 +51,13 @@ def copy(target: Any, target_start: int, source: Any, source_start: int, nbytes:
 
 def new_array(shape: tuple[int, ...], dtype: DType) -> Array:
     return np.empty(shape, dtype)
+
+
+def memory_of(buffer: Array | memoryview) -> memoryview:
+    """Gives an array's bytes, and keeps the array alive. A memoryview stays as it is."""
+    return (
+        buffer if isinstance(buffer, memoryview) else np.ndarray(buffer.nbytes, BYTE, buffer).data
+    )
 
 
 def dtype_of(array: Array) -> DType:

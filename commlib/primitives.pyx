@@ -3,7 +3,7 @@
 cimport numpy as cnp
 from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_FromStringAndSize
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
-from cpython.memoryview cimport PyMemoryView_Check, PyMemoryView_GET_BUFFER
+from cpython.memoryview cimport PyMemoryView_Check, PyMemoryView_FromObject, PyMemoryView_GET_BUFFER
 from cpython.object cimport Py_SIZE, PyObject
 from cpython.pythread cimport (
     NOWAIT_LOCK,
@@ -113,6 +113,19 @@ cpdef new_array(tuple shape, dtype):
     return PyArray_Empty(len(shape), lengths, <cnp.dtype>dtype, 0)
 
 
+cpdef memory_of(buffer):
+    if PyMemoryView_Check(buffer):
+        return buffer
+    array = buffer
+    cdef cnp.npy_intp nbytes = _nbytes(<cnp.ndarray?>array)
+    cdef char* data = _part(array, 0, nbytes, False)
+    cdef cnp.ndarray flat = cnp.PyArray_SimpleNewFromData(1, &nbytes, cnp.NPY_UINT8, data)
+    cnp.set_array_base(flat, array)
+    if not cnp.PyArray_ISWRITEABLE(<cnp.ndarray>array):
+        cnp.PyArray_CLEARFLAGS(flat, cnp.NPY_ARRAY_WRITEABLE)
+    return PyMemoryView_FromObject(flat)
+
+
 cpdef dtype_of(array):
     return <object>cnp.PyArray_DESCR(<cnp.ndarray?>array)
 
@@ -166,20 +179,26 @@ cpdef int set_thread_value(value) except -1:
 
 
 cdef class Lock:
+    """The interpreter's lock guards the fields. A thread that must wait is handed this one."""
+
     def __cinit__(self):
-        self._lock = PyThread_allocate_lock()
-        if self._lock == NULL:
+        self._bell = PyThread_allocate_lock()
+        if self._bell == NULL:
             raise MemoryError
+        PyThread_acquire_lock(self._bell, NOWAIT_LOCK)
 
     def __dealloc__(self):
-        if self._lock != NULL:
-            PyThread_free_lock(self._lock)
+        if self._bell != NULL:
+            PyThread_free_lock(self._bell)
 
     cpdef void acquire(self) noexcept:
         if not self._is_owned():
-            if not PyThread_acquire_lock(self._lock, NOWAIT_LOCK):
+            if self._depth or self._reserved:
+                self._waiters += 1
                 with nogil:
-                    PyThread_acquire_lock(self._lock, WAIT_LOCK)
+                    PyThread_acquire_lock(self._bell, WAIT_LOCK)
+                self._waiters -= 1
+                self._reserved = False
             self._owner = PyThread_get_thread_ident()
         self._depth += 1
 
@@ -187,8 +206,9 @@ cdef class Lock:
         if not self._is_owned():
             raise RuntimeError("cannot release un-acquired lock")
         self._depth -= 1
-        if not self._depth:
-            PyThread_release_lock(self._lock)
+        if not self._depth and self._waiters:
+            self._reserved = True
+            PyThread_release_lock(self._bell)
         return 0
 
     cpdef bint _is_owned(self) noexcept:

@@ -86,12 +86,3 @@ def dtype_named(name: str) -> DType:
 def as_bytes(array: Array) -> Array:
     """The array's bytes in C order: a view if it is contiguous, and otherwise a copy."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-
-
-def memory_of(buffer: Array | memoryview) -> memoryview:
-    return buffer if isinstance(buffer, memoryview) else bytes_of(buffer)
-
-
-def bytes_of(array: Array) -> memoryview:
-    """`as_bytes(array).data` for an array in C order, in fewer steps."""
-    return np.ndarray(array.nbytes, BYTE, array).data

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from commlib.arrays.adapter import BROADCAST_VIEW, Adapter, Plain, Spec, overlaps_itself
-from commlib.arrays.dtypes import NAMES, Array, bytes_of, name_of
+from commlib.arrays.dtypes import BYTE, NAMES, Array, name_of
 from commlib.errors import UnsupportedType
 
 
@@ -28,7 +28,7 @@ class NumpyAdapter(Adapter):
         name = NAMES.get(array.dtype)
         if name is None or type(array) is not np.ndarray or not array.flags.c_contiguous:
             return None
-        return name, array.shape, bytes_of(array)
+        return name, array.shape, np.ndarray(array.nbytes, BYTE, array).data
 
     def identity(self, array: Array) -> Hashable:
         return (array.__array_interface__["data"][0], array.strides, array.dtype)

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from commlib.arrays.dtypes import memory_of
 from commlib.collectives import algorithms, blobs
 from commlib.collectives.agreement import Signature, agree, refuse
 from commlib.collectives.native import device_collectives, host_collectives
@@ -18,6 +17,7 @@ from commlib.gpu.destination import destination_for
 from commlib.gpu.hooks import ordered_streams
 from commlib.gpu.packing import pack_now
 from commlib.interrupts import reraise_interrupt
+from commlib.primitives import memory_of
 from commlib.protocol import Span
 from commlib.runtime.transport import pieces
 from commlib.runtime.view import GroupView

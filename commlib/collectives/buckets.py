@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from commlib.arrays.dtypes import BY_NAME, Array, as_bytes
+from commlib.arrays.dtypes import BY_NAME, Array
 from commlib.arrays.memory import allocate
 from commlib.arrays.runtime import Runtime
 from commlib.collectives import algorithms
 from commlib.collectives.arithmetic import UFUNCS, Method, host_work, native_method
 from commlib.collectives.native import host_collectives
 from commlib.collectives.task import Steps, Task
+from commlib.primitives import memory_of
 from commlib.protocol import MAX_TRANSFER, DeviceCollectives, Span
 from commlib.runtime.operation import Operation
 from commlib.runtime.transport import pieces
@@ -61,7 +62,7 @@ class HostBucket:
             if data is not into and getattr(native, "in_place", False):
                 into[...] = data
                 data = into
-            for source, target in zip(pieces(as_bytes(data).data), pieces(as_bytes(into).data)):
+            for source, target in zip(pieces(memory_of(data)), pieces(memory_of(into))):
                 source = target if data is into else source
                 start = partial(native.reduce, source, target, method.wire, method.op, root)
                 if (flight := task.native(start, len(source))) is None:
@@ -81,7 +82,7 @@ class HostBucket:
         self._reduced = into = allocate((counts[task.rank],), data.dtype)
         if (native := task.shared.host) and method and 0 < data.nbytes <= MAX_TRANSFER:
             sizes = [count * data.itemsize for count in counts]
-            buffers = as_bytes(data).data, as_bytes(into).data
+            buffers = memory_of(data), memory_of(into)
             start = partial(native.reduce_scatter, *buffers, sizes, method.wire, method.op)
             if flight := task.native(start, data.nbytes):
                 yield [flight]

@@ -170,9 +170,12 @@ class Task(Operation):
         engine, tasks = self.view.engine, self.view.tasks
         if self.finished or engine.core.failure is not None:
             return self.finished
-        if next(iter(tasks), None) is not self or not engine.try_claim(call, self):
+        if not engine.try_claim(call, self):
             return self.finished
-        while not self.finished and engine.core.failure is None and self._can_resume(call):
+        # Once it is claimed, it stays in the queue until this thread ends it.
+        while not self.finished and tasks[0] is self and self._can_resume(call):
+            if engine.core.failure is not None:
+                break
             critical, call.critical, call.what = call.critical, engine, self.name
             self._resume()
             call.critical = critical
@@ -180,12 +183,15 @@ class Task(Operation):
         return self.finished
 
     def _can_resume(self, call: Call) -> bool:
-        waiting = self._waiting or ()
-        while self._unfinished < len(waiting) and waiting[self._unfinished].advance(call, True):
-            if waiting[self._unfinished].error is not None:
+        waiting = self._waiting or []
+        while self._unfinished < len(waiting):
+            operation = waiting[self._unfinished]
+            if not operation.advance(call, True):
+                return self._quitter() is not None
+            if operation.error is not None:
                 return True
             self._unfinished += 1
-        return self._unfinished == len(waiting) or self._quitter() is not None
+        return True
 
     def _quitter(self) -> int | None:
         """Gives a member that has left without doing its part, even one not awaited directly."""
@@ -197,7 +203,9 @@ class Task(Operation):
     def _resume(self) -> None:
         view, engine = self.view, self.view.engine
         try:
-            results = None if self._waiting is None else list(map(self._result_of, self._waiting))
+            results = (
+                None if self._waiting is None else [self._result_of(each) for each in self._waiting]
+            )
             self._unfinished = 0
             self._waiting = next(self._steps) if results is None else self._steps.send(results)
         except StopIteration:

@@ -4,12 +4,15 @@ from commlib.core.actions cimport Actions
 from commlib.core.departures cimport Departures
 from commlib.core.state cimport Flow, Peer, Request
 
+cdef long long _MOST_UNPULLED, _PULL_LANE
+
 
 @cython.final
 cdef class Sender:
     cdef Actions _actions
     cdef Departures _departures
-    cdef object _gpu_order, _snapshot_budget, _pull_from
+    cdef object _gpu_order, _snapshot_budget
+    cdef long long _pull_from
     cdef Py_ssize_t _unpulled
     cdef dict _snapshots
     cdef readonly dict unfinished

@@ -16,6 +16,7 @@ from commlib.protocol import LANES
 from commlib.wire.frames import PULL_LANE, Ask, Credit
 
 MOST_UNPULLED = 16  # messages whose payloads are posted before the receiver asks, to all peers
+_MOST_UNPULLED, _PULL_LANE = MOST_UNPULLED, PULL_LANE  # C numbers, once compiled
 
 
 class Sender:
@@ -83,9 +84,9 @@ class Sender:
             send.stamp = self._gpu_order.propose(send.slot, peer, send.serial)
         if send.host_bytes:
             send.parts += 1
-            if self._unpulled < MOST_UNPULLED and send.host_bytes < self._pull_from:
+            if self._unpulled < _MOST_UNPULLED and send.host_bytes < self._pull_from:
                 send.lane = _take_lane(peer)
-            if send.lane != PULL_LANE:
+            if send.lane != _PULL_LANE:
                 self._unpulled += 1
                 self._actions.add(SEND_PAYLOADS, peer, send)
 
@@ -103,7 +104,7 @@ class Sender:
 
     def hear_pull(self, peer: Peer, serial: int) -> None:
         send = peer.sending.get(serial)
-        if send is None or send.lane != PULL_LANE or not send.host_bytes:
+        if send is None or send.lane != _PULL_LANE or not send.host_bytes:
             raise ProtocolError("it pulled payloads that were never announced")
         peer.pulled.append(send)
         if len(peer.pulled) == 1:
@@ -112,7 +113,7 @@ class Sender:
     def part_sent(self, send: Request, on_host: bool) -> None:
         peer = send.peer
         assert peer is not None
-        if on_host and send.lane != PULL_LANE:
+        if on_host and send.lane != _PULL_LANE:
             self._unpulled -= 1
         elif on_host:
             peer.pulled.popleft()

@@ -5,7 +5,7 @@ from commlib.runtime cimport transport
 from commlib.wire cimport frames
 from commlib.core.rank cimport Rank
 from commlib.core.state cimport Message, Peer
-from commlib.runtime.operation cimport Operation
+from commlib.runtime.operation cimport Operation, Room
 from commlib.runtime.transport cimport Connection, Hellos, PendingTransfers
 from commlib.wire.frames cimport Envelope
 
@@ -35,7 +35,7 @@ cdef class Driver:
     cpdef commit_quietly(self)
     @cython.locals(operation=Operation)
     cdef _notice(self, kind, subject)
-    @cython.locals(core=Rank, connection=Connection)
+    @cython.locals(core=Rank, connection=Connection, send=Operation, message=Message, room=Room)
     cdef _perform(self, kind, Peer peer, subject)
     cdef _send_message(self, Peer peer, Connection connection, Operation send)
     cdef _start_listening(self, Peer peer, Connection connection)
@@ -43,11 +43,11 @@ cdef class Driver:
     cdef _activate(self, Peer peer)
     @cython.locals(envelope=Envelope)
     cdef _read(self, Peer peer, data)
-    @cython.locals(connection=Connection, unmatched=bint, polls=int)
+    @cython.locals(connection=Connection, unmatched=bint, polls=int, alone=bint)
     cpdef poll_peer(self, Peer peer, Operation awaited, bint spin)
     cdef bint _poll_frame(self, Peer peer, Connection connection, int polls)
     @cython.locals(pending=PendingTransfers, message=Message)
-    cdef _poll_payloads(self, Connection connection)
+    cdef _poll_payloads(self, Connection connection, int polls)
     @cython.locals(peer=Peer, connection=Connection, parted=bint)
     cpdef poll_all(self, Operation awaited, bint hurried)
     @cython.locals(peer=Peer, connection=Connection, until=double)

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Any
 
 from commlib import primitives
-from commlib.arrays.dtypes import memory_of
 from commlib.core.actions import (
     CHECK,
     FAIL,
@@ -37,7 +36,7 @@ from commlib.runtime.transport import (
     TransportError,
 )
 from commlib.wire import frames
-from commlib.wire.frames import Envelope, Goodbye, control_frame, set_route
+from commlib.wire.frames import Envelope, Goodbye, control_frame
 
 _FRAMES_PER_POLL = 64  # from one peer
 _POLLS_PER_SPIN = 16  # of the one transfer that a waiter needs, with nothing in between
@@ -134,10 +133,11 @@ class Driver:
         elif kind is SEND_FRAME:
             self._send_message(peer, connection, subject)
         elif kind is SEND_PAYLOADS:
-            connection.send_payloads(subject, subject.lane, subject.packed.host_payloads())
+            send = subject
+            connection.send_payloads(send, send.lane, send.packed.host_payloads())
         elif kind is RECEIVE_PAYLOADS:
-            buffers = [memory_of(buffer) for buffer in subject.room.host]
-            connection.receive_payloads(subject, subject.envelope.lane, buffers)
+            message, room = subject, subject.room
+            connection.receive_payloads(message, message.envelope.lane, room.host)
             self._activate(peer)
         elif kind is LAUNCH:
             self.gpu.launch(subject)
@@ -153,7 +153,7 @@ class Driver:
         frame = send.frame
         assert frame is not None and send.layout is not None
         if send.serial:
-            set_route(frame, send.serial, send.stamp, send.lane)
+            frames.set_route(frame, send.serial, send.stamp, send.lane)
         if peer is self.core.own:
             self._read(peer, frame)
         else:
@@ -218,7 +218,8 @@ class Driver:
                 if unmatched and awaited is not None and awaited.state is not POSTED:
                     return
             if (connection.outgoing or connection.incoming) and self.core.failure is None:
-                self._poll_payloads(connection)
+                alone = spin and len(connection.outgoing) + len(connection.incoming) == 1
+                self._poll_payloads(connection, _POLLS_PER_SPIN if alone and not unmatched else 1)
         except TransportError as error:
             self.blame(peer, error)
             self.commit()
@@ -241,9 +242,9 @@ class Driver:
         self.commit()
         return peer.state is not LOST
 
-    def _poll_payloads(self, connection: Connection) -> None:
+    def _poll_payloads(self, connection: Connection, polls: int) -> None:
         for pending in connection.outgoing[:]:
-            if self.core.failure is None and transport.reap(pending.transfers):
+            if self.core.failure is None and pending.poll(polls):
                 self.changing = True
                 connection.seal(pending)
                 self.core.sender.part_sent(pending.owner, True)
@@ -251,7 +252,7 @@ class Driver:
                 self.commit()
         while connection.incoming and self.core.failure is None:
             pending = connection.incoming[0]
-            if not transport.reap(pending.transfers):
+            if not pending.poll(polls):
                 break
             self.changing = True
             connection.incoming.popleft()
@@ -373,7 +374,7 @@ class Driver:
         while self.natives:
             pending = self.natives[0]
             try:
-                if not transport.reap(pending.transfers):
+                if not pending.poll(1):
                     return
             except TransportError as fault:
                 self._native_fault = fault, primitives.clock() + _NAMING_SECONDS

@@ -38,7 +38,7 @@ class Send(Operation):
         self.layout = packed.layout
         if packed.staging or packed.layout.host_sizes:
             self.packed = packed
-            self.host_bytes = sum(packed.layout.host_sizes)
+            self.host_bytes = packed.layout.host_bytes
         if not packed.staging:
             self.frame = packed.frame(self.group.id, self.tag)
             self.cost = len(self.frame) + _OVERHEAD

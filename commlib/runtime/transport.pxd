@@ -2,16 +2,22 @@ cimport cython
 
 from commlib cimport primitives
 from commlib.wire cimport frames
-cdef Py_ssize_t _FRAME_BYTES, _TINY, _UNASKED_SENDS
+cdef Py_ssize_t _FRAME_BYTES, _MAX_TRANSFER, _TINY, _UNASKED_SENDS
 cdef object _FRAME_LANE
 
 cpdef bint is_done(transfer)
+cdef bint _spin(done, int polls)
+cpdef list pieces(data)
 cpdef bint reap(transfers)
 
 
 @cython.final
 cdef class PendingTransfers:
-    cdef readonly object owner, lane, transfers
+    cdef readonly object owner, lane
+    cdef readonly list transfers
+    cdef Py_ssize_t _ended
+
+    cpdef bint poll(self, int polls)
 
 
 @cython.final

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ from commlib.wire.frames import (
 _SEAL = b"S"
 _UNASKED_SENDS = 16
 _TINY = 4096  # keeping a larger frame for long costs more than asking whether it has gone
-_FRAME_BYTES, _FRAME_LANE = FRAME_BYTES, FRAME_LANE  # in C, once compiled
+_FRAME_BYTES, _FRAME_LANE, _MAX_TRANSFER = FRAME_BYTES, FRAME_LANE, MAX_TRANSFER  # typed in C
 SLOWEST_BYTES_PER_SECOND = 5e8  # some transports move data only while both sides poll
 _RAN_OUT = re.compile(
     r"too many|out of (memory|resources?)|(cannot|unable to) allocate|can't start new thread|"
@@ -50,10 +50,17 @@ class TransportError(Exception):
 
 
 def is_done(transfer: Transfer) -> bool:
+    return _spin(transfer.done, 1)
+
+
+def _spin(done: Callable[[], bool], polls: int) -> bool:
     try:
-        return transfer.done()
+        for _ in range(polls):
+            if done():
+                return True
     except Exception as error:
         raise TransportError(error) from error
+    return False
 
 
 def reap(transfers: deque[Transfer]) -> bool:
@@ -65,9 +72,10 @@ def reap(transfers: deque[Transfer]) -> bool:
     return True
 
 
-def pieces(data: memoryview) -> Iterator[memoryview]:
-    for start in range(0, len(data), MAX_TRANSFER):
-        yield data[start : start + MAX_TRANSFER]
+def pieces(data: memoryview) -> list[memoryview]:
+    if 0 < len(data) <= _MAX_TRANSFER:
+        return [data]
+    return [data[start : start + MAX_TRANSFER] for start in range(0, len(data), MAX_TRANSFER)]
 
 
 class PendingTransfers:
@@ -76,7 +84,16 @@ class PendingTransfers:
     def __init__(self, owner: Any, lane: int) -> None:
         self.owner = owner
         self.lane = lane
-        self.transfers: deque[Transfer] = deque()
+        self.transfers: list[Transfer] = []
+        self._ended = 0
+
+    def poll(self, polls: int) -> bool:
+        """Polls each transfer in turn, at most this often. True if all have ended."""
+        while self._ended < len(self.transfers):
+            if not _spin(self.transfers[self._ended].done, polls):
+                return False
+            self._ended += 1
+        return True
 
 
 class Connection:
@@ -126,14 +143,7 @@ class Connection:
 
     def has_arrived(self, polls: int) -> bool:
         """Polls `arrival` at most this often."""
-        done = self._arrived
-        try:
-            for _ in range(polls):
-                if done():
-                    return True
-        except Exception as error:
-            raise TransportError(error) from error
-        return False
+        return _spin(self._arrived, polls)
 
     def take_frame(self, limit: int, ranks: int) -> Bytes | None:
         """Gives the frame whose `arrival` is done, or None if more of it is to come."""
@@ -172,8 +182,8 @@ class Connection:
         pending = PendingTransfers(owner, lane)
         self.outgoing.append(pending)
         for payload in payloads:
-            for start in range(0, len(payload), MAX_TRANSFER):
-                pending.transfers.append(self.isend(payload[start : start + MAX_TRANSFER], lane))
+            for piece in pieces(payload):
+                pending.transfers.append(self.isend(piece, lane))
             self.expect(len(payload))
 
     def seal(self, pending: PendingTransfers) -> None:
@@ -182,14 +192,15 @@ class Connection:
         if len(self.sending) > _UNASKED_SENDS:
             reap(self.sending)
 
-    def receive_payloads(self, owner: Any, lane: int, buffers: list[memoryview]) -> None:
+    def receive_payloads(self, owner: Any, lane: int, buffers: list[Any]) -> None:
         pending = PendingTransfers(owner, lane)
         self.incoming.append(pending)
         for buffer in buffers:
-            for start in range(0, len(buffer), MAX_TRANSFER):
-                pending.transfers.append(self.irecv(buffer[start : start + MAX_TRANSFER], lane))
-            self.expect(len(buffer))
-        pending.transfers.append(self.irecv(memoryview(bytearray(len(_SEAL))), lane))
+            memory = primitives.memory_of(buffer)
+            for piece in pieces(memory):
+                pending.transfers.append(self.irecv(piece, lane))
+            self.expect(len(memory))
+        pending.transfers.append(self.irecv(memoryview(primitives.new_buffer(1)), lane))
 
     def expect(self, nbytes: int) -> None:
         self.busy_until = (

@@ -4,7 +4,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from struct import Struct, pack, unpack_from
+from struct import Struct, pack
 from typing import Annotated, Any
 
 import msgspec
@@ -36,8 +36,7 @@ _HELLO = Struct("<4sHI?")  # magic, version, rank, whether a goodbye follows
 _MAGIC = b"CMLB"
 _KIND_AT, _LENGTH_AT, _GROUP_AT, _TAG_AT, _HEADER_AT, _SCALARS_AT, _PREFIX_BYTES = range(0, 56, 8)
 _TAG_BITS = 33
-_ROUTE = Struct("<3Q")  # serial, stamp, lane
-_COUNTS = Struct("<2Q")  # host payloads, GPU payloads; their sizes follow
+_PULL_LANE, _LANES, _VAST_BITS = PULL_LANE, LANES, VAST.bit_length() - 1  # C numbers, once compiled
 PREFIX_BYTES = _PREFIX_BYTES
 _NONE: Sequence[int] = ()
 
@@ -147,25 +146,40 @@ class Envelope:
             check_size(nbytes - min(header_bytes, FREE_HEADER_BYTES), self.tag, limit, ranks)
 
     def _read_payloads(self) -> None:
-        serial, stamp, lane = _ROUTE.unpack_from(self.frame, PREFIX_BYTES)
-        start = PREFIX_BYTES + _ROUTE.size + _COUNTS.size
-        host, gpu = _COUNTS.unpack_from(self.frame, start - _COUNTS.size)
-        if start + 8 * (host + gpu) > self.length:
-            raise ValueError("it is shorter than its list of payloads")
-        sizes = unpack_from(f"<{host + gpu}Q", self.frame, start)
-        valid = 0 < serial < VAST and stamp < VAST and PULL_LANE <= lane < LANES
-        if not (valid and sizes and all(sizes) and sum(sizes) < VAST and bool(gpu) == bool(stamp)):
+        serial, stamp = self._next_word(), self._next_word()
+        lane, host, gpu = self._next_word(), self._next_word(), self._next_word()
+        if not (serial and _PULL_LANE <= lane < _LANES and host + gpu and (gpu > 0) == (stamp > 0)):
             raise ValueError("its list of payloads is not valid")
         self.serial, self.stamp, self.lane = serial, stamp, lane
-        self.host_sizes, self.gpu_sizes, self.payload_bytes = sizes[:host], sizes[host:], sum(sizes)
-        self.header_start = start + 8 * len(sizes)
+        self.host_sizes, self.gpu_sizes = self._next_sizes(host), self._next_sizes(gpu)
+
+    def _next_word(self) -> int:
+        word = primitives.read_word(self.frame, self.header_start)
+        self.header_start += 8
+        if self.header_start > self.length or word >> _VAST_BITS:
+            raise ValueError("its list of payloads is too long, or has too large a number")
+        return word
+
+    def _next_sizes(self, count: int) -> list[int]:
+        sizes: list[int] = []
+        while len(sizes) < count:
+            size = self._next_word()
+            self.payload_bytes += size
+            if not size or self.payload_bytes >> _VAST_BITS:
+                raise ValueError("a payload's size is not valid")
+            sizes.append(size)
+        return sizes
 
 
 def payload_section(host_sizes: Sequence[int], gpu_sizes: Sequence[int]) -> bytes:
-    """Lists a message's payloads. `set_route` fills in the rest when the message is sent."""
-    count = 5 + len(host_sizes) + len(gpu_sizes)
-    route = 1, bool(gpu_sizes), PULL_LANE
-    return pack(f"<{count}Q", *route, len(host_sizes), len(gpu_sizes), *host_sizes, *gpu_sizes)
+    """Lists a message's payloads. `set_route` fills in the first three words as it is sent."""
+    words = [1, len(gpu_sizes) > 0, _PULL_LANE, len(host_sizes), len(gpu_sizes)]
+    words.extend(host_sizes)
+    words.extend(gpu_sizes)
+    section = primitives.new_buffer(8 * len(words))
+    for place, word in enumerate(words):
+        primitives.write_word(section, 8 * place, word)
+    return primitives.read_bytes(section, 0, len(section))
 
 
 def new_frame(
@@ -198,7 +212,9 @@ def check_long_frame(head: Any, limit: int, ranks: int) -> None:
 
 
 def set_route(frame: bytearray, serial: int, stamp: int, lane: int) -> None:
-    _ROUTE.pack_into(frame, PREFIX_BYTES, serial, stamp, lane)
+    primitives.write_word(frame, _PREFIX_BYTES, serial)
+    primitives.write_word(frame, _PREFIX_BYTES + 8, stamp)
+    primitives.write_word(frame, _PREFIX_BYTES + 16, lane)
 
 
 def check_size(nbytes: int, tag: int, limit: int, ranks: int) -> None:

@@ -33,7 +33,7 @@ cdef class Layout:
     cdef readonly list leaves
     cdef readonly bytes encoded_tree
     cdef readonly bint direct, on_gpu, bundled
-    cdef readonly long long nbytes, packed_bytes, inline_bytes, header_bytes
+    cdef readonly long long nbytes, packed_bytes, inline_bytes, header_bytes, host_bytes
     cdef readonly object host_sizes, gpu_sizes, gpu_groups
     cdef Outline _outline
 

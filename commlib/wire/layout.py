@@ -96,7 +96,7 @@ class Layout:
         self.encoded_tree = encoded_tree
         self.direct = direct
         self.on_gpu = False
-        self.nbytes = self.packed_bytes = 0
+        self.nbytes = self.packed_bytes = self.host_bytes = 0
         self.host_sizes: Sequence[int] = _NONE
         self.gpu_sizes: Sequence[int] = _NONE
         self.gpu_groups: Sequence[list[int]] = _NONE  # the arrays in each GPU payload
@@ -127,9 +127,11 @@ class Layout:
 
     def _list_payloads(self) -> None:
         host_sizes = [self.packed_bytes] if self.bundled else []
+        self.host_bytes = self.packed_bytes - self.inline_bytes
         for leaf in self.leaves:
             if leaf.nbytes > _SMALL and not self.on_link(leaf):
                 host_sizes.append(leaf.nbytes)
+                self.host_bytes += leaf.nbytes
         self.host_sizes = host_sizes
         if self.direct:
             self._list_gpu_payloads()

@@ -10,7 +10,7 @@ from numpy import ndarray
 from commlib import primitives
 from commlib.arrays import ADAPTERS, adapter_for, adapter_named
 from commlib.arrays.adapter import Adapter, show
-from commlib.arrays.dtypes import Array, bytes_of, memory_of
+from commlib.arrays.dtypes import Array
 from commlib.errors import CommError, MismatchError, UnsupportedType, UsageError
 from commlib.wire import classes
 from commlib.wire.layout import SMALL, Layout, Leaf
@@ -43,10 +43,10 @@ class Target:
     def memory(self, leaf: Leaf) -> memoryview | None:
         """Gives the array's bytes, if a host payload can land straight in them."""
         if self.data is not None or self.on_gpu:
-            return None if self.on_gpu else memory_of(self.data)
+            return None if self.on_gpu else primitives.memory_of(self.data)
         view = self.adapter.target(self.array)
         fits = view.flags.c_contiguous and view.dtype == leaf.format.dtype
-        return bytes_of(view) if fits else None
+        return primitives.memory_of(view) if fits else None
 
     def fill(self, values: Array | None) -> None:
         """Copies values into a host array. None says that they have landed there already."""

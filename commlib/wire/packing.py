@@ -8,7 +8,7 @@ from typing import Any
 from numpy import ndarray
 
 from commlib import primitives
-from commlib.arrays.dtypes import as_bytes, memory_of
+from commlib.arrays.dtypes import as_bytes
 from commlib.arrays.runtime import Event
 from commlib.errors import UsageError
 from commlib.protocol import Span
@@ -77,7 +77,7 @@ class PackedMessage:
         layout, large = self.layout, []
         for leaf in layout.leaves:
             if not (layout.is_packed(leaf) or layout.on_link(leaf)):
-                large.append(memory_of(leaf.data))
+                large.append(primitives.memory_of(leaf.data))
         return large
 
     def host_payloads(self) -> list[memoryview]:

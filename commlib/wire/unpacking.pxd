@@ -11,6 +11,7 @@ from commlib.wire.out_tree cimport OutTree, Target
 
 @cython.locals(layout=Layout, fits=bint)
 cpdef Layout read_layout(Envelope envelope, Layout agreed=*, bint may_import=*)
+cdef bint _same_sizes(these, those)
 cpdef list read_scalars(Envelope envelope, Layout layout)
 cpdef bint needs_gpu(Layout layout, OutTree out, framework, device)
 
@@ -26,7 +27,7 @@ cdef class Destination:
     cpdef adapter_of(self, Leaf leaf)
     @cython.locals(index=Py_ssize_t, leaf=Leaf)
     cpdef list host_buffers(self, avoid=*)
-    @cython.locals(leaf=Leaf)
+    @cython.locals(leaf=Leaf, target=Target)
     cpdef host_buffer(self, Py_ssize_t index, avoid=*)
     cpdef list gpu_buffers(self, bint may_allocate, bint own=*)
     @cython.locals(index=Py_ssize_t, leaf=Leaf, offset=cython.longlong, position=Py_ssize_t)
@@ -35,7 +36,7 @@ cdef class Destination:
     cpdef from_packed(self, list arrays, list indices, packed)
     @cython.locals(target=Target)
     cdef _from_bytes(self, Py_ssize_t index, Leaf leaf, source, Py_ssize_t offset)
-    @cython.locals(leaf=Leaf)
+    @cython.locals(leaf=Leaf, target=Target)
     cpdef from_buffer(self, Py_ssize_t index, buffer)
     @cython.locals(leaf=Leaf, target=Target)
     cpdef from_host(self, Py_ssize_t index, values, bint in_place=*)

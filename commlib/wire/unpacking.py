@@ -32,12 +32,15 @@ def read_layout(
     layout = layouts.read_header(envelope.header(), may_import) if agreed is None else agreed
     fits = envelope.length - envelope.inline_start == layout.inline_bytes
     if envelope.serial or layout.inline_bytes < layout.nbytes:
-        gpu_sizes = tuple(layout.gpu_sizes) if agreed is None else ()
-        fits = fits and envelope.host_sizes == tuple(layout.host_sizes)
-        fits = fits and envelope.gpu_sizes == gpu_sizes
+        fits = fits and _same_sizes(envelope.host_sizes, layout.host_sizes)
+        fits = fits and _same_sizes(envelope.gpu_sizes, layout.gpu_sizes if agreed is None else ())
     if not fits:
         raise ProtocolError("a frame's bytes do not match its header")
     return layout
+
+
+def _same_sizes(these: Sequence[int], those: Sequence[int]) -> bool:
+    return these == those if these else not those
 
 
 def read_scalars(envelope: Envelope, layout: Layout) -> list[Any]:
@@ -118,7 +121,8 @@ class Destination:
     def host_buffer(self, index: int, avoid: AddressRanges | None = None) -> HostBuffer:
         leaf = self.layout.leaves[index]
         if self.out is not None:
-            memory = self.out.targets[index].memory(leaf)
+            target = self.out.targets[index]
+            memory = target.memory(leaf)
             if memory is not None and (avoid is None or not avoid.overlaps(memory)):
                 return memory
         aligned = (self.framework or leaf.format.framework) == "jax"
@@ -181,6 +185,11 @@ class Destination:
         leaf = self.layout.leaves[index]
         if type(buffer) is ndarray and buffer.dtype is leaf.format.dtype:
             return self.from_host(index, _reshaped(buffer, leaf.shape))
+        if type(buffer) is memoryview and self.out is not None:
+            target = self.out.targets[index]
+            if not target.tied:
+                target.fill(None)
+                return None
         values: Array = ndarray(leaf.shape, leaf.format.dtype, buffer)
         return self.from_host(index, values, type(buffer) is memoryview)
 

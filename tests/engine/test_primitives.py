@@ -2,6 +2,8 @@
 
 import runpy
 import struct
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -66,6 +68,23 @@ def test_arrays_and_text(shape, dtype, view, text):
         array = view(module.new_array(shape, dtype))
         flat = [module.is_flat(array, d, w) for d in (dtype, np.dtype("i2")) for w in (False, True)]
         facts = module.shape_of(array), module.dtype_of(array), module.nbytes_of(array)
-        return facts, array.flags.num, flat, module.is_ascii(text)
+        memory = module.memory_of(array) if flat[0] and array.size else memoryview(b"")
+        return facts, array.flags.num, flat, len(memory), memory.readonly, module.is_ascii(text)
 
     assert run(primitives) == run(SOURCE)
+
+
+def test_the_lock_admits_one_thread_at_a_time():
+    lock, counted = primitives.Lock(), [0]
+
+    def count(_):
+        for _ in range(300):
+            lock.acquire(), lock.acquire(), lock.release()
+            before = counted[0]
+            time.sleep(0)
+            counted[0] = before + lock._is_owned()
+            lock.release()
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(count, range(4)))
+    assert counted == [1200] and not lock._is_owned()
