@@ -1,4 +1,4 @@
-"""Compiles the modules that have a `.pxd`, if it can. commlib/compiled.py says how they are used."""
+"""Compiles the modules that have a `.pxd`, if it can. commlib/compiled.py picks them up."""
 
 import json
 import os

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Reproduces every host figure in docs/performance.md. Run it on a quiet machine, in an environment
+# Reproduces every host figure in docs/performance.md and benchmarks/README.md. Run it on a quiet machine, in an environment
 # with commlib's mpi, torch and plot extras. Arguments go to `commlib bench`, as in --seconds 5.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -14,5 +14,6 @@ done
 python -m commlib bench benchmarks/results/{mpi,torch}.json --markdown --plot docs/performance.png
 python benchmarks/waiting.py
 python benchmarks/growth.py
+python benchmarks/scaling.py
 OMP_NUM_THREADS=1 "${COMMLIB_MPIRUN:-mpirun}" -n 2 python benchmarks/pipeline.py
 OMP_NUM_THREADS=1 "${COMMLIB_MPIRUN:-mpirun}" -n 2 python benchmarks/costs.py

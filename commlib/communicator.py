@@ -26,7 +26,7 @@ from commlib.session import Session
 
 _T = TypeVar("_T")
 
-# Each method returns what the guard gives with no further line, at which an interrupt could lose it.
+# Each method returns what the guard gives with no further line, where an interrupt could lose it.
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,8 +1,8 @@
 """Chooses between the compiled engine and its Python source, before either is imported.
 
-The modules that have a `.pxd` beside them are compiled into `_built/`, where Python finds nothing by
-itself. They are used, all or none, only if they were built from the very sources that are here now.
-So an edited source never runs stale. The build runs this file too, so it imports nothing of commlib.
+The modules that have a `.pxd` beside them are compiled into `_built/`, where Python finds nothing
+by itself. They are used, all or none, only if they were built from the very sources that are here
+now, so an edited source never runs stale. The build runs this file, so it imports no commlib.
 """
 
 from __future__ import annotations

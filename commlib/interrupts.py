@@ -37,7 +37,8 @@ def is_interrupt(error: BaseException) -> bool:
     frames = [frame for frame, _ in walk_tb(error.__traceback__)][1:]
     if not frames:
         return False
-    handlers = {_handler_code(signal.getsignal(number)) for number in signal.Signals}
+    installed = filter(callable, map(signal.getsignal, signal.Signals))
+    handlers = set(map(_handler_code, installed))
     return any(frame.f_code in handlers or _was_given_a_frame(frame) for frame in frames)
 
 

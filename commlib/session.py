@@ -19,7 +19,7 @@ from commlib.runtime import closing
 from commlib.runtime.background import Background
 from commlib.runtime.engine import Engine
 from commlib.runtime.guard import guarded
-from commlib.runtime.operation import Call, current_call
+from commlib.runtime.operation import ENGINES, Call, current_call
 from commlib.runtime.trace import Trace
 from commlib.runtime.view import GroupView
 
@@ -129,7 +129,8 @@ class Session:
             if failed:
                 closing.tell_failure(call, view)
             self.gpu.shut_down()
-            engine.shut_down()
+            if engine in ENGINES:
+                engine.shut_down()
             memory.release()
             if self.trace is not None:
                 self.trace.close()

@@ -1,6 +1,7 @@
 """Options, from wherever people put them."""
 
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -143,3 +144,15 @@ def test_a_broken_launcher_variable_is_named(monkeypatch, rank, cause):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(commlib.ConfigError, match=f"RANK.*{cause}"):
         commlib.init()
+
+
+def test_a_file_from_the_first_release_still_opens():
+    assert resolve(Path(__file__).parent / "samples/released.toml", {}) == commlib.Config(
+        backend="mpi",
+        timeout=120,
+        device="cpu",
+        host_backend="torch",
+        max_message_bytes=1 << 20,
+        max_buffered_bytes=4096,
+        trace="traces",
+    )

@@ -1,5 +1,6 @@
 """commlib as users install it: outside the checkout, and with a vendor's plug-in beside it."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -22,9 +23,11 @@ SEND = """
 """
 
 
-def pip(*arguments):
+def pip(*arguments, env=None):
     command = [sys.executable, "-m", "pip", "--quiet", *arguments]
-    result = jobs.run([*command, "--no-deps", "--no-index", "--no-build-isolation"])
+    result = jobs.run(
+        [*command, "--no-deps", "--no-index", "--no-build-isolation"], env, deadline=900
+    )
     assert result.code == 0, result.output
 
 
@@ -32,10 +35,10 @@ def pip(*arguments):
 def installed(tmp_path_factory):
     """A folder with a wheel built from a git URL, and the example plug-in, installed in `site`."""
     folder = tmp_path_factory.mktemp("installed")
-    junk = shutil.ignore_patterns("__pycache__", "*.egg-info", "build")
+    junk = shutil.ignore_patterns("__pycache__", "*.egg-info", "build", "_built")
     for name in ("commlib", "backends", "examples/socket_backend"):
         shutil.copytree(jobs.ROOT / name, folder / "source" / name, ignore=junk)
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "setup.py", "README.md"):
         shutil.copy(jobs.ROOT / name, folder / "source")
     author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for step in (["init", "-q"], ["add", "."], [*author, "commit", "-qm", "Test"]):
@@ -44,6 +47,39 @@ def installed(tmp_path_factory):
     plug_in = folder / "source/examples/socket_backend"
     pip("install", "--no-compile", "--target", folder / "site", *folder.glob("*.whl"), plug_in)
     return folder
+
+
+def engine_in(site, **env):
+    code = "import commlib.core.state as s, commlib.compiled as c; print(c.IN_USE, s.__file__)"
+    env = {"PYTHONPATH": str(site), "COMMLIB_COMPILED": "", **env}
+    return jobs.run([sys.executable, "-c", code], env, cwd=site.parent).output.strip()
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_the_compiled_engine_runs_only_while_its_sources_are_unchanged(installed, tmp_path):
+    site = shutil.copytree(installed / "site", tmp_path / "site")
+    assert engine_in(site).startswith(f"compiled {site}/commlib/_built/")
+    assert engine_in(site, COMMLIB_COMPILED="0").endswith(f"=0 {site}/commlib/core/state.py")
+    for name in (
+        "commlib/wire/tree.py",
+        "commlib/core/state.pxd",
+        "commlib_backends/mpi/transport.py",
+    ):
+        path = site / name
+        before, times = path.read_bytes(), path.stat()
+        path.write_bytes(before[:-1] + b"#")
+        os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
+        assert engine_in(site).endswith(f"install commlib again {site}/commlib/core/state.py")
+        path.write_bytes(before)
+
+
+def test_an_install_by_path_with_no_compiler_works(installed, tmp_path):
+    site = tmp_path / "site"
+    pip("install", "--target", site, installed / "source", env={"CC": "/no/compiler"})
+    assert engine_in(site).endswith(f"C compiler is at hand {site}/commlib/core/state.py")
+    doctor = [sys.executable, "-m", "commlib", "doctor", "--backend=mpi", "--framework=numpy"]
+    result = jobs.run(doctor, {"PYTHONPATH": str(site), "COMMLIB_COMPILED": ""}, cwd=tmp_path)
+    assert result.code == 0 and "engine: Python source" in result.output, result.output
 
 
 def test_the_wheel_holds_two_typed_packages(installed):

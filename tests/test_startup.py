@@ -207,3 +207,59 @@ def test_a_one_host_job_listens_on_loopback_only(comm):
             fields = [row.split() for row in rows]
         listening |= {f[1][:-5] for f in fields if f[3] == "0A" and f"socket:[{f[9]}]" in own}
     assert listening <= {"0100007F"} and (listening or comm.backend == "mpi")
+
+
+@pytest.mark.job
+@pytest.mark.parametrize("backend", ["mpi", "torch"])
+def test_a_non_zero_exit_ends_the_job_unless_it_is_caught(tmp_path, backend):
+    source = """
+        import contextlib, sys, time, commlib
+        comm = commlib.init(timeout=60)
+        with contextlib.suppress(SystemExit):
+            sys.exit(4)
+        comm.barrier()
+        if comm.rank == 0:
+            sys.exit(3)
+        try:
+            comm.recv(0)
+        except commlib.PeerError as error:
+            print(error)
+        time.sleep(60)
+    """
+    command = jobs.under_mpirun(2, jobs.script(tmp_path, source))
+    result = jobs.run(command, {"COMMLIB_BACKEND": backend}, deadline=40)
+    assert result.code and "rank 0 raised SystemExit: 3" in result.output, result.output
+
+
+@pytest.mark.job
+@pytest.mark.parametrize("still_open", [False, True])
+def test_the_exit_hooks_go_with_the_communicator_and_cut_no_save_short(tmp_path, still_open):
+    source = f"""
+        import atexit, sys, time, commlib
+        from commlib.start import exit_hooks
+        exit_hooks._THREADS_SECONDS = 0.1
+        before = sys.excepthook, sys.exit
+        comm = commlib.init()
+        if not {still_open}:
+            comm.close()
+            assert (sys.excepthook, sys.exit) == before
+        if comm.rank == 0:
+            atexit.register(lambda: print("saved", time.sleep(1)))
+            raise KeyError("afterwards")
+    """
+    result = jobs.run(jobs.under_mpirun(2, jobs.script(tmp_path, source)))
+    assert result.code and "saved" in result.output, result.output
+    assert "AssertionError" not in result.output
+
+
+@pytest.mark.gpu
+@pytest.mark.job
+def test_wrap_changes_no_nccl_setting(tmp_path):
+    source = """
+        import os, commlib
+        from mpi4py import MPI
+        with commlib.wrap(MPI.COMM_SELF, backend="nccl"):
+            print([name for name in os.environ if name.startswith("NCCL_")])
+    """
+    result = jobs.run(jobs.under_mpirun(1, jobs.script(tmp_path, source)))
+    assert result.code == 0 and "[]" in result.output, result.output

@@ -185,3 +185,12 @@ def test_a_killed_job_shows_its_wrong_tag(tmp_path, capsys):
     assert sends == ["rank 0 -> rank 1, tag 1: send, int8[4, 2]"]
     assert receives == ["rank 1 <- rank 0, tag 2: recv still waiting"]
     assert others == ["rank 0: barrier still waiting"]
+
+
+def test_a_trace_from_the_first_release_still_opens(tmp_path, capsys):
+    """Never update the sample."""
+    _, sends, receives, _ = report(
+        capsys, jobs.ROOT / "tests/samples", output=tmp_path / "all.json"
+    )
+    assert sends == ["rank 0 -> rank 1, tag 1: isend, int8[2]"]
+    assert receives == ["rank 1 <- rank 0, tag 2: recv timed out"]

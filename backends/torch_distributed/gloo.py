@@ -81,8 +81,8 @@ def _never_free(thing: object) -> None:
 
 class GlooBackend:
     idle_wakes = True
-    # If the receive is posted first, the sending thread starts the write. Otherwise gloo's own does,
-    # tends to share a core with the receiver's, and takes half as long again.
+    # If the receive is posted first, the sending thread starts the write. Otherwise gloo's own
+    # does, tends to share a core with the receiver's, and takes half as long again.
     pull_from = 8 << 20
 
     def __init__(self, meeting: Meeting, job: Job) -> None:

@@ -1,7 +1,7 @@
 """Turns gloo's blocking waits into transfers that can be polled.
 
-A gloo `Work` cannot be polled, must be waited on exactly once, and ignores Ctrl-C. So pooled threads
-wait: one for each transfer that commlib is asking about, which is a few for each peer at most.
+A gloo `Work` cannot be polled, must be waited on exactly once, and ignores Ctrl-C. So pooled
+threads wait: one for each transfer that commlib is asking about, and so a few for each peer.
 
 The asking thread may be interrupted at any line, so it takes no lock and starts no thread.
 """

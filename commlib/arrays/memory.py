@@ -30,7 +30,7 @@ class _Storage(np.ndarray[Any, Any]):
 
 
 class _Block:
-    """Memory that is lent to one array at a time. It is free once that array's last view is gone."""
+    """Memory that is lent to one array at a time. It is free once its last view is gone."""
 
     def __init__(self, nbytes: int) -> None:
         self.storage = _Storage((nbytes + _ALIGNMENT,), BYTE)

@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 
 import commlib
+from commlib import compiled
 from commlib.start import launch
 
 _LENGTHS = (3, 1 << 18)  # one array travels inside the header's frame, and one after it
@@ -98,7 +99,8 @@ def examine(backend: str, frameworks: Sequence[str], timeout: float) -> Checkup:
                     "broken", f"ranks {lacking}: {everyone[lacking[0]].detail}"
                 )
         versions = [f"{name} {own.detail}" for name, own in loaded.items() if own.status == "ok"]
-        ranks = comm.all_gather(", ".join([socket.gethostname(), comm.device, *versions]))
+        engine = f"engine {'compiled' if compiled.IN_USE == compiled.COMPILED else 'uncompiled'}"
+        ranks = comm.all_gather(", ".join([socket.gethostname(), comm.device, *versions, engine]))
         return Checkup(comm.backend, Finding("ok"), findings, ranks)
 
 

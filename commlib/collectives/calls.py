@@ -25,6 +25,8 @@ def _prepared(call: Call, shared: Shared, name: str, prepare: Prepare, check: bo
         return prepare()
     except Exception as error:
         reraise_interrupt(error)
+        if view.engine.holds_lock():
+            raise
         if check:
             return Refused(error)
         call.in_step = error

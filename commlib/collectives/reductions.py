@@ -28,6 +28,7 @@ from commlib.gpu.destination import GpuDestination, destination_for
 from commlib.gpu.hooks import gpu_of, ordered_streams
 from commlib.gpu.packing import adapter_of, download, enter_streams
 from commlib.runtime.view import integer
+from commlib.wire.frames import FREE_HEADER_BYTES
 from commlib.wire.layout import Layout, new_layout, new_leaf
 from commlib.wire.outline import paths
 from commlib.wire.scalars import decode_scalars, encode
@@ -103,8 +104,9 @@ class _Reduction:
         self._flat = flat = flatten(obj)
         direct = enter_streams(flat, streams)
         self._layout = flat.layout(direct)
-        if self._layout.nbytes > view.engine.limit:
-            raise UsageError(f"obj holds {self._layout.nbytes:,} bytes, past max_message_bytes")
+        nbytes = self._layout.nbytes + max(self._layout.header_bytes - FREE_HEADER_BYTES, 0)
+        if nbytes > view.engine.limit:
+            raise UsageError(f"obj holds {nbytes:,} bytes, past max_message_bytes")
         link = view.whole.gpu_link
         self._plan = _plan(shared, self._layout, call, op, link.dtypes if direct and link else None)
 

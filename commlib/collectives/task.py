@@ -214,7 +214,7 @@ class Task(Operation):
             engine.change(self._end, refusal.error, True)
         except Exception as error:
             reraise_interrupt(error)
-            if not isinstance(error, CommError) or engine.is_changing():
+            if not isinstance(error, CommError) or engine.holds_lock():
                 raise
             pending = [op for op in self._waiting or () if not op.finished]
             if not (

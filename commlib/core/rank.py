@@ -1,7 +1,7 @@
 """One rank's side of the protocol: its peers, and how they meet, part and fail.
 
 A peer's stream of frames starts with a hello and ends with a goodbye. A closing rank says goodbye
-once its own transfers are over. The peer answers with its own goodbye once it has all that it needs,
+once its own transfers are over. The peer answers with its own goodbye once it has all it needs,
 and only then may the closing rank free its transport.
 """
 
@@ -147,7 +147,7 @@ class Rank:
         return not any([peer.offered or _is_taking_payloads(peer) for peer in self.peers.values()])
 
     def stop_wanting(self, group: Group) -> None:
-        """Discards the group's unexpected messages from now on, so that their senders can finish."""
+        """Discards the group's unexpected messages from now on, so that their sends can end."""
         self.departures.begin_closing(group)
         for peer in list(self.receiver.senders):
             self.receiver.drop_unwanted(peer, list(peer.unexpected))

@@ -6,12 +6,13 @@ import ctypes
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 
 from commlib.arrays import gpu_count, imported_runtimes
 from commlib.arrays.runtime import Event, Runtime
 from commlib.errors import CommTimeout, UsageError
+from commlib.interrupts import release_if_held, reraise_interrupt
 from commlib.protocol import Span
 from commlib.runtime.engine import Engine
 from commlib.runtime.operation import current_call
@@ -21,7 +22,7 @@ _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 _Kept = tuple[Sequence[Event], object]
 _OUTLIVING: deque[_Kept] = deque()  # memory that streams still used when its communicator closed
-_OUTLIVING_LOCK = threading.Lock()
+_OUTLIVING_LOCK = threading.RLock()
 
 
 @cache
@@ -117,8 +118,11 @@ class Card:
 
     def shut_down(self) -> None:
         """Keeps memory past the close, as the caller's streams may not have come to it yet."""
-        with _OUTLIVING_LOCK:
-            _OUTLIVING.extend(self.kept)
-            self.kept.clear()
-            with suppress(Exception):  # a GPU that has failed will touch nothing more
+        try:
+            with _OUTLIVING_LOCK:
+                _OUTLIVING.extend(self.kept)
+                self.kept.clear()
                 _free_finished(_OUTLIVING)
+        except BaseException as error:  # a GPU that has failed will touch nothing more
+            release_if_held(_OUTLIVING_LOCK)
+            reraise_interrupt(error)

@@ -147,6 +147,6 @@ def gpu_of(view: GroupView) -> Gpu:
 
 
 def ordered_streams(view: GroupView, direct: bool = True) -> CallStreams:
-    """Gives the streams for a collective or a channel, whose GPU arrays need a link of their own."""
+    """Gives the streams for a collective or a channel, whose GPU arrays use their own link."""
     direct = direct and view.choice.direct and view.whole.gpu_link is not None
     return CallStreams(gpu_of(view).card, view.choice.stream, direct)

@@ -241,8 +241,11 @@ class Links:
         self._launching = []
         if not self.open:
             return
-        with suppress(Exception), relaxed_capture():
-            self._drop_finished(monotonic())  # what has arrived is good
+        try:
+            with relaxed_capture():
+                self._drop_finished(monotonic())  # what has arrived is good
+        except Exception as fault:
+            reraise_interrupt(fault)
         self.spoilt = any(watch.handed_over for watch in self.watches + self._graphs)
         for watch in self.watches:
             self._card.keep([watch.event] if watch.event else [], watch.memory)

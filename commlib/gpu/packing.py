@@ -32,7 +32,7 @@ def download(adapter: Adapter, array: Any, streams: CallStreams) -> Array:
 
 
 def enter_streams(flat: Flat, streams: CallStreams) -> bool:
-    """Notes the streams of a message's GPU arrays. True if it has some, and they can travel there."""
+    """Notes the streams of a message's GPU arrays. True if it has some that can travel there."""
     direct = flat.on_gpu and streams.direct is not None
     for leaf, array in zip(flat.leaves, flat.arrays) if flat.on_gpu else ():
         if leaf.format.on_gpu:

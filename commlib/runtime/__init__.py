@@ -1,1 +1,1 @@
-"""Runs the protocol of `core/`: the only lock, the only caller of a transport, the only wait loop."""
+"""Runs the protocol: the only lock, the only caller of a transport, the only wait loop."""

@@ -48,7 +48,7 @@ class Background:
     def _run(self) -> None:
         engine, driver = self._engine, self._engine.driver
         calls, prepared, failure = engine.calls, False, None
-        active = swept = tidied = monotonic()
+        active = moved_at = swept = tidied = monotonic()
         while not self._stopped:
             now = monotonic()
             if now - tidied > _HOUSEKEEPING_SECONDS or failure is not engine.core.failure:
@@ -62,16 +62,16 @@ class Background:
             # A caller that is making calls drives the engine itself, and would only be slowed.
             calling, calls = calls != engine.calls, engine.calls
             handed_over, engine.handed_over = engine.handed_over, False
-            if calling:
-                active = now
+            active = now if calling else active
+            moved_at = now if handed_over else moved_at
             urgent = failure is None and bool(driver.awaited or driver.busy_until())
             if not engine.waiters and (urgent or not calling or now - swept > _LONGEST_NAP):
                 swept = now
                 if moved := guarded(self._step, True):
-                    active = now
+                    active = moved_at = now
                 if urgent or (not calling and (moved or driver.wakes)):
                     if not moved:
-                        engine.pause(now, now - active, _LONGEST_NAP)
+                        engine.pause(now, now - (moved_at if urgent else active), _LONGEST_NAP)
                     continue
             elif driver.deferred:
                 guarded(self._step, False)

@@ -50,5 +50,7 @@ cdef class Driver:
     cdef _poll_payloads(self, Connection connection, int polls)
     @cython.locals(peer=Peer, connection=Connection, parted=bint)
     cpdef poll_all(self, Operation awaited, bint hurried)
+    @cython.locals(pending=PendingTransfers, ended=bint)
+    cdef _poll_natives(self)
     @cython.locals(peer=Peer, connection=Connection, until=double)
     cpdef double busy_until(self)

@@ -134,7 +134,7 @@ class Driver:
             self._send_message(peer, connection, subject)
         elif kind is SEND_PAYLOADS:
             send = subject
-            connection.send_payloads(send, send.lane, send.packed.host_payloads())
+            connection.send_payloads(send, send.lane, send.payloads)
         elif kind is RECEIVE_PAYLOADS:
             message, room = subject, subject.room
             connection.receive_payloads(message, message.envelope.lane, room.host)
@@ -248,7 +248,7 @@ class Driver:
                 self.changing = True
                 connection.seal(pending)
                 self.core.sender.part_sent(pending.owner, True)
-                pending.owner.packed = None
+                pending.owner.packed = pending.owner.payloads = None
                 self.commit()
         while connection.incoming and self.core.failure is None:
             pending = connection.incoming[0]
@@ -371,16 +371,18 @@ class Driver:
                 self.blame(None, error)
                 self.commit()
             return
-        while self.natives:
-            pending = self.natives[0]
+        occupied = set()  # a group's collectives end in order
+        for pending in self.natives[:]:
             try:
-                if not pending.poll(1):
-                    return
+                ended = pending.owner.group not in occupied and pending.poll(1)
             except TransportError as fault:
                 self._native_fault = fault, primitives.clock() + _NAMING_SECONDS
                 return
+            if not ended:
+                occupied.add(pending.owner.group)
+                continue
             self.changing = True
-            del self.natives[0]
+            self.natives.remove(pending)
             self.core.actions.finish(pending.owner, DONE, None)
             self.commit()
 

@@ -35,7 +35,7 @@ cdef class Engine:
     cpdef accept(self, Operation receive, Message message, Destination destination, list scalars, Room room)
     cdef bint _is_offered(self, Operation receive, Message message)
     @cython.locals(
-        driver=Driver, spins=cython.longlong, progress=cython.longlong, over=bint,
+        driver=Driver, spins=cython.longlong, progress=cython.longlong, over=bint, late=bint,
         start=double, now=double, moved_at=double,
     )
     cpdef bint wait(self, Call call, Operation operation, double seconds)

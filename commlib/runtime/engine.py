@@ -1,8 +1,8 @@
 """The engine: one per rank, shared by a communicator and its sub-groups.
 
 One lock guards the protocol's state and the transport. Packing, checks, allocation, imports and the
-user's code all run outside it. Whoever waits drives the engine, and a background thread does so when
-nobody waits.
+user's code all run outside it. Whoever waits drives the engine, and a background thread does so
+when nobody waits.
 
 An exception can come between any two lines. `Driver.changing` is set while the state is half
 changed, and `unwind`, which the guard calls, then fails the communicator rather than go on.
@@ -99,9 +99,9 @@ class Engine:
         self._lock.release()
         return result
 
-    def is_changing(self) -> bool:
-        """True if this thread has the state half changed."""
-        return bool(self._lock._is_owned() and self.driver.changing)
+    def holds_lock(self) -> bool:
+        """An exception that came under the lock must go on to the guard."""
+        return bool(self._lock._is_owned())
 
     def inspect(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """Runs a function that only reads the protocol's state."""
@@ -114,7 +114,7 @@ class Engine:
         self.change(self.core.fail, error)
 
     def unwind(self, call: Call, error: BaseException) -> None:
-        if self.is_changing():
+        if self.holds_lock() and self.driver.changing:
             self.driver.recover(local_failure(self.rank, call.what, error))
         if call.critical is self and error is not call.in_step:
             self.fail(local_failure(self.rank, call.what, error))
@@ -134,12 +134,14 @@ class Engine:
                 self.driver.deferred[send] = None
         self._commit()
 
-    def frame_ready(self, send: Operation, frame: bytearray, cost: int) -> None:
+    def frame_ready(
+        self, send: Operation, frame: bytearray, payloads: list[memoryview], cost: int
+    ) -> None:
         """Lets a queued send go, whose arrays have now come from the GPU."""
         self._begin()
         self.driver.deferred.pop(send, None)
         if send.state is QUEUED and send.peer is not None and not send.cost:
-            send.frame, send.cost = frame, cost
+            send.frame, send.payloads, send.cost = frame, payloads, cost
             self.core.sender.advance(send.peer, send.peer.flow_of(send.tag))
         self._commit()
 
@@ -245,11 +247,12 @@ class Engine:
                 break
             checkpoint()
             now = primitives.clock()
+            late = now - start >= seconds
             if progress != driver.progress:
                 moved_at, spins = now, 0
-            elif self.core.failure is not None and not operation.outlasts_failure:
+            if (late or progress == driver.progress) and not operation.outlasts_failure:
                 self.check()
-            if now - start >= seconds:
+            if late:
                 break
             spins += 1
             if progress == driver.progress and (driver.wakes or spins > _SPINS):
@@ -348,7 +351,7 @@ class Engine:
             try:
                 self._deliver_once(call, operation, False)
             except Exception as error:
-                if is_interrupt(error) or call.critical is self:
+                if is_interrupt(error) or call.critical is self or self.holds_lock():
                     raise
             self.driver.deferred.pop(operation, None)  # after an error, `wait` tries again
             del self.claims[operation]

@@ -125,7 +125,7 @@ def sendrecv(call: Call, arguments: tuple[Any, ...]) -> Any:
         receive.give_up(call, error)
         first, newline, rest = str(error).partition("\n")
         if NOTHING_TRANSFERRED not in first and HAS_FAILED not in first:
-            first = f"{first.rstrip('.')}. {send.outcome()} {receive.outcome()}"
+            first = f"{first.rstrip('. ')}. {send.outcome()} {receive.outcome()}"
         raise type(error)(first + newline + rest) from None
     return receive.deliver(False)
 

@@ -32,7 +32,7 @@ cdef class Operation(Request):
     cdef public PackedMessage packed
     cdef public bytearray frame
     cdef public Destination destination
-    cdef public list scalars
+    cdef public list scalars, payloads
 
     cpdef set_up_operation(self, Group group, Counts counts, str name, long long tag)
     cpdef bint advance(self, Call call, bint may_block)

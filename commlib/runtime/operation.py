@@ -68,6 +68,7 @@ class Operation(Request):
 
         self.packed: PackedMessage | None = None  # a send's message
         self.frame: bytearray | None = None
+        self.payloads: list[memoryview] | None = None
         self.destination: Destination | None = None  # a receive's, once it has accepted a message
         self.scalars: list[Any] | None = None
 
@@ -80,7 +81,7 @@ class Operation(Request):
         return self.finished
 
     def deliver(self, waiter: bool) -> Any:
-        """Gives the result of an operation that is done. A `waiter`'s own GPU streams wait for it."""
+        """Gives the result, once the operation is done. A `waiter`'s GPU streams wait for it."""
         return None
 
     def release(self) -> None:
@@ -145,6 +146,9 @@ class Call:
         return result
 
     def unwind(self, error: BaseException) -> None:
+        current = primitives.thread_value()
+        if current is not None and current is not self:
+            return  # this call was refused, and what the thread holds is the interrupted call's
         for engine in ENGINES[:]:
             engine.unwind(self, error)
         for operation in (self.send, self.receive):

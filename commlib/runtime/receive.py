@@ -84,14 +84,14 @@ class Receive(Operation):
 
     def _check(self, message: Message, may_block: bool) -> None:
         engine = self.view.engine
-        if message.parts and engine.core.failure is not None:
-            return
+        if engine.core.failure is not None and (message.parts or engine.driver.torn):
+            return  # but a whole message that came before the failure is still good
         try:
             self.examine(message, may_block)
         except WouldImport:
             self.slow = True
         except Exception as error:
-            if engine.is_changing():
+            if engine.holds_lock():
                 raise
             reraise_interrupt(error)
             if isinstance(error, ProtocolError):

@@ -41,6 +41,7 @@ class Send(Operation):
             self.host_bytes = packed.layout.host_bytes
         if not packed.staging:
             self.frame = packed.frame(self.group.id, self.tag)
+            self.payloads = packed.host_payloads() if self.host_bytes else None
             self.cost = len(self.frame) + _OVERHEAD
 
     def start(self, call: Call) -> None:
@@ -60,7 +61,8 @@ class Send(Operation):
         staged = self.state is QUEUED and not self.cost
         if staged and packed is not None and all([event.done() for event in packed.staging]):
             frame = packed.frame(self.group.id, self.tag)
-            self.view.engine.frame_ready(self, frame, len(frame) + _OVERHEAD)
+            payloads = packed.host_payloads()
+            self.view.engine.frame_ready(self, frame, payloads, len(frame) + _OVERHEAD)
         return self.finished
 
     def deliver(self, waiter: bool) -> Any:
@@ -70,7 +72,7 @@ class Send(Operation):
 
     def release(self) -> None:
         if not self.parts:
-            self.packed = self.slot = self.layout = None
+            self.packed = self.payloads = self.slot = self.layout = None
 
     def give_up(self, call: Call, error: BaseException) -> None:
         engine = self.view.engine

@@ -99,9 +99,9 @@ class PendingTransfers:
 class Connection:
     """The transfers to and from one peer.
 
-    A message's host payloads end in a *seal*: one byte that the sender posts only once the transport
-    has read them all. A sender that gives up posts none, so whatever it then writes into its arrays
-    is never handed over.
+    A message's host payloads end in a *seal*: one byte that the sender posts only once the
+    transport has read them all. A sender that gives up posts none, so whatever it then writes into
+    its arrays is never handed over.
     """
 
     def __init__(self, backend: P2PBackend, rank: int) -> None:

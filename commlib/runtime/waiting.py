@@ -13,7 +13,7 @@ from commlib.runtime.view import GroupView
 
 STILL_PENDING = "The request is still pending."
 _SHORT_LIST = 64
-_SCANS_OF_PATIENCE = 4
+_MOST_SCANS, _MOST_QUIET_SCANS = 24, 8
 
 Pair = tuple[GroupView, Operation]
 
@@ -76,7 +76,7 @@ class _AnyOf(Operation):
         Operation.__init__(self, view.group, view.counts, "wait_any", 0)
         self.pairs = pairs
         self.engine = view.engine
-        self.others = list({view.engine for view, _ in pairs} - {self.engine})
+        self.others = _other_engines(pairs, self.engine)
         self.seen = -1
         self.outlasts_failure = True
 
@@ -94,10 +94,22 @@ class _AnyOf(Operation):
         if ends == self.seen:
             return False
         self.seen = ends
-        for view, operation in self.pairs:
-            if _is_over(view.engine, operation):
-                return True
-        return False
+        return _any_over(self.pairs)
+
+
+def _other_engines(pairs: list[Pair], engine: Engine) -> set[Engine]:
+    others = set()
+    for view, _ in pairs:
+        if view.engine is not engine:
+            others.add(view.engine)
+    return others
+
+
+def _any_over(pairs: list[Pair]) -> bool:
+    for view, operation in pairs:
+        if _is_over(view.engine, operation):
+            return True
+    return False
 
 
 def wait_any(call: Call, arguments: tuple[list[Pair], Any, float]) -> list[bool]:
@@ -109,11 +121,11 @@ def wait_any(call: Call, arguments: tuple[list[Pair], Any, float]) -> list[bool]
     if not engine.wait(call, any_of, seconds):
         raise view.timeout_error(first, seconds, STILL_PENDING)
     # Each call costs a pass over the list. So that draining a long one takes linear time, go on
-    # for a few times as long as that pass, while more requests are ending.
+    # for some times as long as that pass, while more requests are ending.
     if len(pairs) > _SHORT_LIST:
         now = moved_at = monotonic()
-        end = now + min(_SCANS_OF_PATIENCE * scan, seconds)
-        while now < end and now - moved_at < 2 * scan:
+        end = now + min(_MOST_SCANS * scan, seconds)
+        while now < end and now - moved_at < _MOST_QUIET_SCANS * scan:
             moved = engine.step(call, not engine.threaded)
             if not moved:
                 engine.pause(now, 0, scan)

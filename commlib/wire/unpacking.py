@@ -108,7 +108,7 @@ class Destination:
         return adapter_named(self.framework or leaf.format.framework)
 
     def host_buffers(self, avoid: AddressRanges | None = None) -> list[HostBuffer]:
-        """Finds room for the host payloads: the final memory, unless it is strided or in `avoid`."""
+        """Finds room for the host payloads: the final memory, unless strided or in `avoid`."""
         layout = self.layout
         buffers: list[HostBuffer] = []
         if layout.bundled:

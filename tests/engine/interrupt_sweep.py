@@ -1,4 +1,4 @@
-"""Raises at each line of each call in turn, and checks what is left: interrupt_sweep.py BACKEND [CALL...].
+"""Raises at each line of each call in turn: interrupt_sweep.py BACKEND [CALL...].
 
 Rank 0 is interrupted. Afterwards the exception must have reached the caller, and either nothing is
 lost, repeated or changed, or the communicator has failed and rank 1 has been told why.
@@ -10,6 +10,7 @@ from collections import Counter
 from contextlib import suppress
 
 import numpy as np
+import pytest
 
 import commlib
 from commlib.testing import run_ranks
@@ -80,7 +81,9 @@ def receiving(size, receive, channel=False):
             if number or got is None:
                 got = rx.recv() if channel else comm.recv(1)
             if isinstance(got, commlib.Request):
-                got = got.wait()
+                with suppress(MemoryError):  # a refusal, which leaves the message
+                    got = got.wait()
+                got = comm.recv(1) if isinstance(got, commlib.Request) else got
             check(got[1] if isinstance(got, tuple) else got, number, size)
         return hit
 
@@ -98,7 +101,11 @@ def waiting(size, wait):
         request = comm.irecv(1, out=numbered(9, size))
         comm.send(None, 1, tag=1)
         hit, _ = injector.attempt(lambda: wait(request))
-        check(request.wait(), 0, size)
+        try:
+            check(request.wait(), 0, size)
+        except MemoryError as refusal:
+            assert "still waiting" in str(refusal)
+            check(comm.recv(1), 0, size)
         check(comm.recv(1), 1, size)
         return hit
 
@@ -203,7 +210,7 @@ def trial(job, name, injector):
     """Gives "over", "harmless" or "failed"."""
     victim, peer = CALLS[name]
     outcome = "harmless"
-    with commlib.init(job.backend, timeout=20) as comm:
+    with commlib.init(job.backend, timeout=10) as comm:
         job.barrier()
         try:
             if comm.rank:
@@ -214,12 +221,15 @@ def trial(job, name, injector):
                 comm.barrier()
         except commlib.CommError as error:
             outcome = "failed"
+            with pytest.raises(commlib.CommError):
+                comm.irecv(0)
             told = "injected" in str(error) and "died" not in str(error)
             assert told and not isinstance(error, commlib.CommTimeout), (name, error)
     return job.broadcast(None if job.rank else outcome)
 
 
 def sweep(job, names, kinds):
+    call_at_each_line(job)
     for name in names:
         for kind in kinds(name):
             injector, outcomes = Injector(kind), Counter()
@@ -231,6 +241,32 @@ def sweep(job, names, kinds):
                     raise
             if job.rank == 0:
                 print(name, kind.__name__, outcomes["harmless"], outcomes["failed"], flush=True)
+
+
+def call_at_each_line(job):
+    """A handler's own call works or is refused, and the interrupted call does not notice."""
+    outcomes = Counter()
+
+    def handler(frame, event, argument):
+        if event == "line" and (frame.f_code, frame.f_lineno) not in outcomes:
+            outcomes[frame.f_code, frame.f_lineno] += 1
+            try:
+                job.send(None, 1, tag=7)
+                outcomes["sent"] += 1
+            except commlib.UsageError:
+                outcomes["refused"] += 1
+        return handler if frame.f_code.co_filename.startswith(ROOTS) else None
+
+    for size in (3, LARGE):
+        sys.settrace(None if job.rank else handler)
+        got = job.sendrecv(numbered(job.rank, size), 1 - job.rank, 1 - job.rank)
+        total = job.iall_reduce(np.ones(size)).wait()
+        sys.settrace(None)
+        check(got, 1 - job.rank, size)
+        assert (total == 2).all()
+    for _ in range(job.broadcast(None if job.rank else outcomes["sent"]) * job.rank):
+        job.recv(0, tag=7)
+    assert job.rank or outcomes["refused"] > 500
 
 
 def main(backend, *names):

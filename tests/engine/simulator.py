@@ -1,4 +1,4 @@
-"""Ranks of `core/` joined by a made-up network. It has no threads and no clock: a seed picks every step.
+"""Ranks of `core/` joined by a made-up network. With no threads or clock, a seed picks each step.
 
 It stands in for the runtime, so it performs each action and reports each event at a moment of its
 own choosing. It also keeps what was really sent, to compare with what the ranks hand over.

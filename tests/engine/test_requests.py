@@ -127,3 +127,16 @@ def test_wait_any_spans_communicators(comm):
         assert_same(coming.wait(), noise(1, MIB))
         assert never.cancel() and commlib.wait_any([never]) == ([never], [])
         other.barrier()
+
+
+@pytest.mark.ranks(2, backends=HOSTS, timeout=20)
+def test_one_groups_pending_collective_holds_up_no_other_groups(comm):
+    x, other = np.ones(100, np.float32), comm.split(0)
+    comm.all_reduce(x), other.all_reduce(x)  # so that both groups are open
+    if comm.rank == 0:
+        request = comm.iall_reduce(x, check=False)
+    assert (other.all_reduce(x) == 2).all()
+    comm.sendrecv(None, 1 - comm.rank, 1 - comm.rank)
+    if comm.rank == 1:
+        request = comm.iall_reduce(x, check=False)
+    assert (request.wait() == 2).all()
