@@ -106,9 +106,19 @@ def on_gloo(comm, nbytes):
         for work in [dist.isend(header, PEER), dist.isend(x, PEER)]:
             work.wait()
 
+    def send_sealed():
+        send_both()
+        dist.send(header, PEER)
+
+    def recv_sealed():
+        dist.recv(header, PEER)
+        for work in [dist.irecv(out, PEER), dist.irecv(header, PEER)]:
+            work.wait()
+
     ways = {
         "raw": (lambda: dist.send(x, PEER), lambda: dist.recv(out, PEER)),
         "raw, after a header": (send_both, lambda: (dist.recv(header, PEER), dist.recv(out, PEER))),
+        "raw, with a header and a seal": (send_sealed, recv_sealed),
         "commlib": (lambda: comm.send(x, PEER), lambda: comm.recv(PEER)),
     }
     return race(ways, 15)

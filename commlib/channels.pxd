@@ -21,7 +21,7 @@ cdef class ChannelEnd:
     cdef long long tag
     cdef Layout layout
     cdef Py_ssize_t room
-    cdef bint has_host_part
+    cdef bint has_host_part, paced
 
     @cython.locals(view=GroupView, layout=Layout, flat=Flat, packed=PackedMessage, send=Send)
     cpdef send(self, Call call, tuple arguments)

@@ -32,7 +32,13 @@ from commlib.runtime.receive import Receive
 from commlib.runtime.send import Send
 from commlib.runtime.view import GroupView
 from commlib.wire import packing, tree
-from commlib.wire.frames import FIRST_CHANNEL_TAG, OPEN_CHANNEL_TAG, new_frame, read_frame
+from commlib.wire.frames import (
+    FIRST_CHANNEL_TAG,
+    OPEN_CHANNEL_TAG,
+    new_frame,
+    read_frame,
+    set_paced,
+)
 from commlib.wire.layout import Layout, read_header
 from commlib.wire.outline import paths
 from commlib.wire.scalars import encode
@@ -53,6 +59,7 @@ class ChannelEnd:
         self.layout, self.room = layout, room
         on_host = layout.packed_bytes or layout.host_sizes or room
         self.has_host_part = bool(on_host or not layout.gpu_sizes)
+        self.paced = len(layout.host_sizes) > layout.bundled  # it has large arrays to land in place
 
     def send(self, call: Call, arguments: tuple[Any, Any]) -> None:
         obj, timeout = arguments
@@ -72,6 +79,8 @@ class ChannelEnd:
         send = sends.new_send(view, "channel.send", self.peer, self.tag, True)
         if self.has_host_part:
             send.load(packed)
+            if self.paced and send.frame is not None:
+                set_paced(send.frame)
             send.start(call)
             if send.state is not DONE:
                 view.complete(call, send, seconds)

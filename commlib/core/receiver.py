@@ -39,7 +39,7 @@ from commlib.wire.frames import PULL_LANE, Ask, Envelope, Key, Pull, group_of, k
 _PARK_AFTER = 0.002
 _PARK_BYTES_PER_SECOND = 1e9
 _PARK_WHEN_STALLED = 0.01
-_PARK_CHANNEL_AFTER = 0.5  # a channel's sender is paced by its receiver, unless that stops reading
+_PARK_PACED_AFTER = 0.5  # so only once the receiver has stopped reading
 
 
 class Receiver:
@@ -361,7 +361,7 @@ def closed_before(receive: Request) -> UsageError:
 
 
 def _patience(message: Message, stalled: bool) -> float:
-    if message.flow.id:
-        return _PARK_CHANNEL_AFTER
+    if message.envelope.paced:
+        return _PARK_PACED_AFTER
     seconds = _PARK_AFTER + sum(message.envelope.host_sizes) / _PARK_BYTES_PER_SECOND
     return min(seconds, _PARK_WHEN_STALLED) if stalled else seconds

@@ -26,6 +26,7 @@ cdef class Driver:
     cdef double natives_until
     cdef Hellos hellos
     cdef list _pending
+    cdef dict _unreadable
     cdef object _native_fault
 
     @cython.locals(connection=Connection)

@@ -62,6 +62,7 @@ class Driver:
         self.natives_until = 0.0
         self.hellos = Hellos(backend)
         self._pending = core.actions.pending
+        self._unreadable: dict[Peer, ProtocolError] = {}
         self._native_fault: tuple[TransportError, float] | None = None
 
     def connection(self, peer: Peer) -> Connection:
@@ -180,7 +181,7 @@ class Driver:
         core = self.core
         self.changing = True
         if error.local:
-            core.fail(CommError(f"rank {core.rank}: its transport has run out: {error.detail}"))
+            core.fail(error.shortage(core.rank))
             return
         who = "a peer" if peer is None else f"rank {peer.rank}"
         death = PeerError(f"{who} died or cannot be reached from rank {core.rank} ({error.detail})")
@@ -224,8 +225,11 @@ class Driver:
             self.blame(peer, error)
             self.commit()
         except ProtocolError as error:
-            self.refuse(peer, error)
             connection.listening = False
+            if connection.heard or peer is self.core.own:
+                self.refuse(peer, error)
+            else:
+                self._unreadable[peer] = error  # its hello may yet show another wire version
             self.commit()
 
     def _poll_frame(self, peer: Peer, connection: Connection, polls: int) -> bool:
@@ -347,6 +351,8 @@ class Driver:
             text = f"rank {rank} speaks wire version {version} but rank {core.rank} speaks"
             advice = "install the same commlib everywhere"
             core.lose(peer, ProtocolError(f"{text} {frames.VERSION}; {advice}"))
+        elif peer in self._unreadable:
+            self.refuse(peer, self._unreadable.pop(peer))
         elif peer.state is LOST:
             pass
         elif goodbye is None:

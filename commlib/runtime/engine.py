@@ -400,6 +400,8 @@ class Engine:
 
     def hand_over(self, operation: Operation) -> None:
         """Is told of an operation whose caller moves on."""
+        if operation.state is TRANSFERRING:
+            self.poll(operation, False)  # a transport wakes nobody for a transfer not asked about
         if operation.state is not POSTED:
             self.wake()
 

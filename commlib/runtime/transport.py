@@ -48,6 +48,9 @@ class TransportError(Exception):
             or _RAN_OUT.search(self.detail)
         )
 
+    def shortage(self, rank: int) -> CommError:
+        return CommError(f"rank {rank}: its transport has run out: {self.detail}")
+
 
 def is_done(transfer: Transfer) -> bool:
     return _spin(transfer.done, 1)

@@ -15,12 +15,13 @@ from typing import Any
 from commlib.arrays import HOST, OWN_GPU, parse_device
 from commlib.communicator import Communicator
 from commlib.config import Config, ConfigSource, resolve
-from commlib.errors import ConfigError
+from commlib.errors import CommError, ConfigError, PeerError
 from commlib.gpu.hooks import Gpu
 from commlib.protocol import Job, P2PBackend
 from commlib.runtime.engine import Engine
 from commlib.runtime.operation import Counts
 from commlib.runtime.trace import Trace
+from commlib.runtime.transport import TransportError
 from commlib.session import Session
 from commlib.start import gpu_links, launch, registry, watchdog
 from commlib.start.exit_hooks import HOOKS
@@ -100,7 +101,7 @@ def _start(name: str, host: str, settings: Config, here: Launch, group: object) 
         ),
         absent=partial(watchdog.absent, folder, here.world_size),
     )
-    with watchdog.roll_call(folder, here.rank):
+    with watchdog.roll_call(folder, here.rank), _naming_shortages(here.rank):
         comm = _open(name, registry.start(name, job), settings, device)
     with _aborting(comm):
         _introduce(comm, settings, here, job)
@@ -115,6 +116,17 @@ def _open(name: str, backend: P2PBackend, settings: Config, device: int | None) 
     gpu = Gpu(engine, index, device == HOST, settings.on_gpu_failure == "exit")
     session = Session(name, engine, gpu)
     return Communicator(session, session.whole)
+
+
+@contextmanager
+def _naming_shortages(rank: int) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        fault = TransportError(error)
+        if fault.local and (isinstance(error, PeerError) or not isinstance(error, CommError)):
+            raise fault.shortage(rank) from error
+        raise
 
 
 @contextmanager

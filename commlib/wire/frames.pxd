@@ -5,7 +5,7 @@ from commlib cimport primitives
 ctypedef unsigned long long word
 
 cdef Py_ssize_t _KIND_AT, _LENGTH_AT, _GROUP_AT, _TAG_AT, _HEADER_AT, _SCALARS_AT, _PREFIX_BYTES
-cdef word _TAG_BITS, _EAGER, _RENDEZVOUS, _CONTROL
+cdef word _TAG_BITS, _EAGER, _RENDEZVOUS, _CONTROL, _PACED
 cdef long long _PULL_LANE, _LANES, _VAST_BITS
 cdef object _NONE
 
@@ -16,6 +16,7 @@ cpdef key_of(group, tag)
 cdef class Envelope:
     cdef readonly object frame, key, host_sizes, gpu_sizes
     cdef readonly word tag
+    cdef readonly bint paced
     cdef readonly long long length, header_start, scalars_start, inline_start
     cdef readonly long long serial, stamp, lane, payload_bytes
 

@@ -29,7 +29,7 @@ MAX_TAG = (1 << 31) - 1
 OPEN_CHANNEL_TAG = (1 << 32) - 1
 FIRST_CHANNEL_TAG = 1 << 32
 
-_EAGER, _RENDEZVOUS, _CONTROL = 1, 2, 3
+_EAGER, _RENDEZVOUS, _CONTROL, _PACED = 1, 2, 3, 4
 
 # Every version starts its hello alike, so that any two can tell that they differ.
 _HELLO = Struct("<4sHI?")  # magic, version, rank, whether a goodbye follows
@@ -131,6 +131,7 @@ class Envelope:
         self.stamp = self.lane = 0  # its proposal for the GPU order, and its host payloads' lane
         self.host_sizes = self.gpu_sizes = _NONE
         self.payload_bytes = 0
+        self.paced = False  # whether the sender would rather wait than have its payloads parked
 
     def header(self) -> bytes:
         start = self.header_start
@@ -211,6 +212,10 @@ def check_long_frame(head: Any, limit: int, ranks: int) -> None:
     check_size(int(length_of(head)) - slack, primitives.read_word(head, _TAG_AT), limit, ranks)
 
 
+def set_paced(frame: bytearray) -> None:
+    primitives.write_word(frame, _KIND_AT, _PACED)
+
+
 def set_route(frame: bytearray, serial: int, stamp: int, lane: int) -> None:
     primitives.write_word(frame, _PREFIX_BYTES, serial)
     primitives.write_word(frame, _PREFIX_BYTES + 8, stamp)
@@ -240,7 +245,8 @@ def read_frame(frame: Any, limit: int, ranks: int = 1) -> Envelope | AnyControl:
             return control
         envelope = Envelope.__new__(Envelope)
         envelope.set_up(frame, length)
-        if kind == _RENDEZVOUS:
+        envelope.paced = kind == _PACED
+        if kind == _RENDEZVOUS or envelope.paced:
             envelope._read_payloads()
         elif kind != _EAGER:
             raise ValueError(f"it has the unknown kind {kind}")

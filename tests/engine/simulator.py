@@ -318,6 +318,8 @@ def frame_of(send):
     frame[-4:] = send.number.to_bytes(4)
     frame += bytes(send.length - len(frame))
     frame[8:16] = send.length.to_bytes(8, "little")
+    if payloads and send.number % 3 == 0:
+        frames.set_paced(frame)
     if payloads:
         frames.set_route(frame, send.serial, send.stamp, send.lane)
     return frame

@@ -1,6 +1,7 @@
 """The stated limits bound what is really held, whatever is in flight."""
 
 import gc
+import re
 import threading
 import tracemalloc
 
@@ -129,3 +130,22 @@ def test_no_collective_gives_a_rank_a_table_of_all_pairs():
 
     few, many = (np.max(run_ranks(received, size)[1:], axis=0) for size in (12, 48))
     assert (many < 8 * few).all(), (few, many)
+
+
+@pytest.mark.job
+@pytest.mark.parametrize("make", ["comm.split(0).all_reduce(np.ones(1))", "commlib.init('mpi')"])
+def test_mpi_says_when_it_has_no_more_communicators(tmp_path, make):
+    source = f"""
+        import commlib, numpy as np
+        from mpi4py import MPI
+        with commlib.init("mpi", timeout=30) as comm:
+            if "MPICH" not in MPI.Get_library_version():
+                raise SystemExit("only MPICH has so few")
+            taken = [MPI.COMM_WORLD.Dup() for _ in range(2030)]
+            for _ in range(30):
+                {make}
+    """
+    result = jobs.run(jobs.under_mpirun(2, jobs.script(tmp_path, source)))
+    if "only MPICH has so few\n" in result.output:
+        pytest.skip("needs MPICH's limit")
+    assert re.search(r"(?s)CommError: rank.*Too many communicators", result.output), result.output
