@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Reproduces every host figure in docs/performance.md and benchmarks/README.md. Run it on a quiet machine, in an environment
-# with commlib's mpi, torch and plot extras. Arguments go to `commlib bench`, as in --seconds 5.
+# Reproduces every host figure in docs/performance.md and benchmarks/README.md. Run it on a quiet
+# machine, in an environment with commlib's mpi, torch and plot extras.
+# Arguments go to `commlib bench`, as in --seconds 5.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 if [[ -z ${VIRTUAL_ENV:-} && -d .venv ]]; then

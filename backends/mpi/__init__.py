@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
-from commlib.errors import BackendUnavailable, ConfigError
+from commlib.errors import BackendUnavailable, CommError, ConfigError
 from commlib.protocol import Job, P2PBackend
 
 # Ranks of one host share memory, yet MPI libraries would listen on every network interface.
@@ -57,6 +57,15 @@ def world(job: Job) -> Any:
 def start(job: Job) -> P2PBackend:
     wrapping = job.group is not None and job.launcher != "threads"
     parent = job.group if wrapping else world(job)
+    from mpi4py import MPI
+
     from .transport import MpiBackend
 
-    return MpiBackend(parent, job)
+    try:
+        return MpiBackend(parent, job)
+    except MPI.Exception as error:
+        # A non-blocking duplication does not say why it failed.
+        raise CommError(
+            f"rank {job.rank}: MPI could not make a communicator. Too many communicators may be "
+            f"open (MPICH has about 2,000): close those that are done with. MPI says: {error}"
+        ) from error

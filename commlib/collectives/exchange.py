@@ -34,7 +34,7 @@ from commlib.wire.scalars import encode
 from commlib.wire.tree import build, flatten
 from commlib.wire.unpacking import Destination, read_layout
 
-_SMALL_NOTE = 8 << 10
+_SMALL_BYTES, _SMALL_BYTES_EACH = 8 << 10, 256  # what a rank's blobs may add to the agreement
 # Whether any payload is on the GPU; the bytes that the rank sends after the agreement, and the most
 # of them to one rank; and in an all_gather, its blob if that is small.
 _decode_note = msgspec.msgpack.Decoder(tuple[bool, int, int, bytes]).decode
@@ -98,7 +98,8 @@ class _Exchange:
 
     def exchange(self, task: Task) -> Steps[None]:
         rank, size, outgoing = task.rank, task.size, self._outgoing
-        small = sum(blob.nbytes for blob in outgoing.values()) <= _SMALL_NOTE
+        room = max(_SMALL_BYTES, _SMALL_BYTES_EACH * len(outgoing))
+        small = sum(blob.nbytes for blob in outgoing.values()) <= room
         going = [0 if small or r not in outgoing else outgoing[r].nbytes for r in range(size)]
         said = {r: blob.tobytes() if small else blob.nbytes for r, blob in outgoing.items()}
         shared = said.pop(rank) if self._to_all else b""

@@ -8,8 +8,8 @@ from commlib.runtime.driver cimport Driver
 from commlib.runtime.operation cimport Call, Operation, Room
 from commlib.wire.unpacking cimport Destination
 
-cdef int _SPINS, _SWEEP_EVERY
-cdef double _YIELD_SECONDS, _PARKING_SECONDS
+cdef int _SPINS, _FEW_SPINS, _SWEEP_EVERY
+cdef double _SHORT_WAIT_SECONDS, _YIELD_SECONDS, _PARKING_SECONDS
 
 
 @cython.final
@@ -23,7 +23,7 @@ cdef class Engine:
     cdef public bint gpu_in_use, has_raised, handed_over, dozing
     cdef public long long closing, calls
     cdef readonly dict waiters, claims
-    cdef long long _polls
+    cdef long long _polls, _spins
     cdef double _next_parking
     cdef Lock _lock
 

@@ -35,7 +35,9 @@ from commlib.wire.unpacking import Destination, HostBuffer
 
 _T = TypeVar("_T")
 
-_SPINS = 16  # rounds of polls before the first yield: about as long as a reply takes
+# Rounds of polls before the first yield. After a long wait there are few, as the peer may well be
+# waiting for this very processor.
+_SPINS, _FEW_SPINS, _SHORT_WAIT_SECONDS = 16, 1, 0.00005
 _SWEEP_EVERY = 16  # a waiter polls its own peer more often than the others
 _YIELD_SECONDS = 0.002  # it then yields for this long, and then sleeps
 _PARKING_SECONDS = 0.001  # between looks at the held messages
@@ -60,6 +62,7 @@ class Engine:
         self.dozing = False  # whether that thread needs the alarm to take over soon
         self.alarm: SimpleQueue[None] = SimpleQueue()
         self._polls = 0
+        self._spins = _SPINS
         self._next_parking = 0.0
         self._lock = Lock()
         ENGINES.append(self)
@@ -238,7 +241,7 @@ class Engine:
         self.waiters[call] = None
         while True:
             progress = driver.progress
-            self.poll(operation, driver.wakes or spins >= _SPINS)
+            self.poll(operation, driver.wakes or spins >= self._spins)
             over = operation.advance(call, True)
             if not over and driver.deferred:
                 self.work(call, not self.threaded or self.closing > 0)
@@ -255,11 +258,12 @@ class Engine:
             if late:
                 break
             spins += 1
-            if progress == driver.progress and (driver.wakes or spins > _SPINS):
+            if progress == driver.progress and (driver.wakes or spins > self._spins):
                 self.pause(now, now - moved_at, seconds - (now - start))
                 now = primitives.clock()
         self.waiters.pop(call, None)
         operation.counts.wait_seconds += now - start
+        self._spins = _SPINS if now - start < _SHORT_WAIT_SECONDS else _FEW_SPINS
         self.calls += 1
         return over
 
