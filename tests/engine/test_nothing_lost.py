@@ -315,7 +315,10 @@ def test_a_transport_that_runs_out_names_it_and_blames_no_peer(monkeypatch, meth
         setattr(backend, method, failing)
         return backend
 
+    started = threading.Barrier(2)  # or rank 1 may hear of the failure while still in `init`
+
     def work(comm):
+        started.wait(30)
         with pytest.raises(commlib.CommError, match=str(shortage.args[-1])) as caught:
             comm.sendrecv(noise(0, MIB), 1 - comm.rank, 1 - comm.rank)
             comm.barrier()
