@@ -15,10 +15,10 @@ from commlib.errors import (
     UnsupportedType,
     UsageError,
 )
+from commlib.objects.classes import register
 from commlib.protocol import P2PBackend
 from commlib.runtime.requests import Request, wait_all, wait_any
 from commlib.start.startup import init, wrap
-from commlib.wire.classes import register
 
 __all__ = [
     "ArraySpec",

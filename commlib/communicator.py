@@ -16,6 +16,7 @@ from commlib.collectives.broadcast import Barrier, Broadcast
 from commlib.collectives.exchange import AllToAll, Gather, Scatter
 from commlib.collectives.reductions import Reduce, ReduceScatter
 from commlib.collectives.task import Shared
+from commlib.eager import eager
 from commlib.errors import UsageError
 from commlib.runtime import messages
 from commlib.runtime.guard import guarded
@@ -40,24 +41,20 @@ class Stats:
     wait_seconds: float
 
 
+@eager
 class Communicator:
     """A group of ranks, from `init`, `wrap`, `split` or `mesh`. Ranks are always local to it.
 
     A `timeout` is in seconds. None means the configured one, and math.inf means never.
+    A collective's `name` must be the same on every rank, so that two calls cannot be swapped.
     """
 
     def __init__(self, session: Session, shared: Shared) -> None:
         self._session = session
         self._shared = shared
         self._view = shared.view
-
-    @property
-    def rank(self) -> int:
-        return self._view.rank
-
-    @property
-    def world_size(self) -> int:
-        return self._view.size
+        self.rank: int = shared.view.rank
+        self.world_size: int = shared.view.size
 
     @property
     def local_rank(self) -> int:
@@ -65,6 +62,7 @@ class Communicator:
         return self._session.local_rank
 
     @property
+    @eager
     def device(self) -> str:
         """Where GPU arrays land, as "cuda:N", or "cpu" if this rank has no GPU."""
         device = self._session.gpu.card.device()
@@ -180,6 +178,7 @@ class Communicator:
         return self._using(chosen, bool(direct))
 
     @contextmanager
+    @eager
     def _using(self, stream: int | None, direct: bool) -> Iterator[None]:
         choice = self._view.choice
         before = choice.stream, choice.direct
@@ -190,14 +189,20 @@ class Communicator:
         finally:
             choice.stream, choice.direct = before
 
-    def barrier(self, *, timeout: float | None = None) -> None:
-        self._run("barrier", timeout, Barrier)
+    def barrier(self, *, name: str | None = None, timeout: float | None = None) -> None:
+        self._run("barrier", name, timeout, Barrier)
 
     def broadcast(
-        self, obj: Any = None, *, root: int = 0, out: Any = None, timeout: float | None = None
+        self,
+        obj: Any = None,
+        *,
+        root: int = 0,
+        out: Any = None,
+        name: str | None = None,
+        timeout: float | None = None,
     ) -> Any:
         """The root's message, on every rank. With `out`, in place."""
-        return self._run("broadcast", timeout, lambda: Broadcast(self._view, obj, root, out))
+        return self._run("broadcast", name, timeout, lambda: Broadcast(self._view, obj, root, out))
 
     def all_reduce(
         self,
@@ -206,6 +211,7 @@ class Communicator:
         op: str = "sum",
         out: Any = None,
         check: bool = True,
+        name: str | None = None,
         timeout: float | None = None,
     ) -> Any:
         """Reduces every leaf over all ranks. `all_reduce(grads, out=grads)` works in place.
@@ -214,64 +220,119 @@ class Communicator:
         the ranks agree.
         """
         prepare = partial(Reduce, self._shared, "all_reduce", obj, op, None, out, check)
-        return self._run("all_reduce", timeout, prepare, check)
+        return self._run("all_reduce", name, timeout, prepare, check)
 
     def iall_reduce(
-        self, obj: Any, *, op: str = "sum", out: Any = None, check: bool = True
+        self,
+        obj: Any,
+        *,
+        op: str = "sum",
+        out: Any = None,
+        check: bool = True,
+        name: str | None = None,
     ) -> Request:
         """Starts an all_reduce. Leave the arrays alone until the request is done."""
         prepare = partial(Reduce, self._shared, "iall_reduce", obj, op, None, out, check)
-        return guarded(calls.start, (self._shared, "iall_reduce", prepare, out is not None, check))
+        arguments = self._shared, "iall_reduce", prepare, out is not None, check, name
+        return guarded(calls.start, arguments)
 
     def reduce(
-        self, obj: Any, *, root: int = 0, op: str = "sum", timeout: float | None = None
+        self,
+        obj: Any,
+        *,
+        root: int = 0,
+        op: str = "sum",
+        name: str | None = None,
+        timeout: float | None = None,
     ) -> Any:
         """The reduction on the root, and None elsewhere."""
-        return self._run("reduce", timeout, lambda: Reduce(self._shared, "reduce", obj, op, root))
+        return self._run(
+            "reduce", name, timeout, lambda: Reduce(self._shared, "reduce", obj, op, root)
+        )
 
-    def all_gather(self, obj: Any, *, dim: int | None = None, timeout: float | None = None) -> Any:
+    def all_gather(
+        self,
+        obj: Any,
+        *,
+        dim: int | None = None,
+        name: str | None = None,
+        timeout: float | None = None,
+    ) -> Any:
         """Every rank's message, as a list. With `dim`, their arrays joined along it."""
         call = "all_gather"
-        return self._run(call, timeout, lambda: Gather(self._view, call, obj, None, dim))
+        return self._run(call, name, timeout, lambda: Gather(self._view, call, obj, None, dim))
 
     def gather(
-        self, obj: Any, *, root: int = 0, dim: int | None = None, timeout: float | None = None
+        self,
+        obj: Any,
+        *,
+        root: int = 0,
+        dim: int | None = None,
+        name: str | None = None,
+        timeout: float | None = None,
     ) -> Any:
         """As `all_gather` on the root, and None elsewhere."""
-        return self._run("gather", timeout, lambda: Gather(self._view, "gather", obj, root, dim))
+        return self._run(
+            "gather", name, timeout, lambda: Gather(self._view, "gather", obj, root, dim)
+        )
 
     def scatter(
-        self, objs: Sequence[Any] | None = None, *, root: int = 0, timeout: float | None = None
+        self,
+        objs: Sequence[Any] | None = None,
+        *,
+        root: int = 0,
+        name: str | None = None,
+        timeout: float | None = None,
     ) -> Any:
         """This rank's message out of the root's list."""
-        return self._run("scatter", timeout, lambda: Scatter(self._view, objs, root))
+        return self._run("scatter", name, timeout, lambda: Scatter(self._view, objs, root))
 
-    def all_to_all(self, objs: Sequence[Any], *, timeout: float | None = None) -> list[Any]:
+    def all_to_all(
+        self, objs: Sequence[Any], *, name: str | None = None, timeout: float | None = None
+    ) -> list[Any]:
         """Sends `objs[r]` to each rank r, and lists what each sent here."""
         prepare = partial(AllToAll, self._view, objs)
-        return self._run("all_to_all", timeout, prepare)  # type: ignore[no-any-return]
+        return self._run("all_to_all", name, timeout, prepare)  # type: ignore[no-any-return]
 
     def reduce_scatter(
-        self, x: Any, *, op: str = "sum", dim: int = 0, timeout: float | None = None
+        self,
+        x: Any,
+        *,
+        op: str = "sum",
+        dim: int = 0,
+        name: str | None = None,
+        timeout: float | None = None,
     ) -> Any:
         """This rank's part of the reduced array, split along `dim` as numpy.array_split does."""
-        return self._run("reduce_scatter", timeout, lambda: ReduceScatter(self._shared, x, op, dim))
+        return self._run(
+            "reduce_scatter", name, timeout, lambda: ReduceScatter(self._shared, x, op, dim)
+        )
 
     def split(
-        self, color: int | str | None, key: int | None = None, *, timeout: float | None = None
+        self,
+        color: int | str | None,
+        key: int | None = None,
+        *,
+        name: str | None = None,
+        timeout: float | None = None,
     ) -> Communicator | None:
         """The ranks that passed this color, ordered by `key` and then rank. None gives None."""
         prepare = partial(groups.by_color, self._view, color, key)
-        return self._split("split", timeout, prepare, lambda made: made[0] if made else None)
+        return self._split("split", name, timeout, prepare, lambda made: made[0] if made else None)
 
-    def mesh(self, **axes: int) -> Mesh:
-        """Lays the ranks out on named axes, the last varying fastest. One length may be -1."""
+    def mesh(self, **axes: int | str) -> Mesh:
+        """Lays the ranks out on named axes, the last varying fastest. One length may be -1.
+
+        A `name` that is a str is the call's name, and no axis.
+        """
+        name = axes.pop("name") if isinstance(axes.get("name"), str) else None
         prepare = partial(groups.by_axes, self._view, axes)
-        return self._split("mesh", None, prepare, lambda made: Mesh(dict(zip(axes, made))))
+        return self._split("mesh", name, None, prepare, lambda made: Mesh(dict(zip(axes, made))))
 
     def _split(
         self,
-        name: str,
+        what: str,
+        name: object,
         timeout: float | None,
         prepare: calls.Prepare,
         present: Callable[[list[Communicator]], _T],
@@ -279,15 +340,20 @@ class Communicator:
         session = self._session
 
         def split(call: Call, _: None) -> _T:
-            memberships = calls.run(call, (self._shared, name, prepare, timeout, True))
+            memberships = calls.run(call, (self._shared, what, prepare, timeout, True, name))
             return present([Communicator(session, session.add_group(*m)) for m in memberships])
 
         return guarded(split, None)
 
     def _run(
-        self, name: str, timeout: float | None, prepare: calls.Prepare, check: bool = True
+        self,
+        what: str,
+        name: str | None,
+        timeout: float | None,
+        prepare: calls.Prepare,
+        check: bool = True,
     ) -> Any:
-        return guarded(calls.run, (self._shared, name, prepare, timeout, check))
+        return guarded(calls.run, (self._shared, what, prepare, timeout, check, name))
 
     def stats(self) -> Stats:
         return Stats(*(getattr(self._view.counts, name) for name in Stats.__slots__))
@@ -317,6 +383,7 @@ class Communicator:
         )
 
 
+@eager
 class SendChannel:
     """The sending end of a channel, from `Communicator.send_channel`."""
 
@@ -328,6 +395,7 @@ class SendChannel:
         return guarded(self._send, (obj, timeout))
 
 
+@eager
 class RecvChannel:
     """The receiving end of a channel, from `Communicator.recv_channel`."""
 
@@ -359,11 +427,13 @@ class Mesh(Mapping[str, Communicator]):
     def __len__(self) -> int:
         return len(self._axes)
 
+    @eager
     def close(self) -> None:
         self._stack.close()
 
     def __enter__(self) -> Self:
         return self
 
+    @eager
     def __exit__(self, *raised: Any) -> None:
         self._stack.__exit__(*raised)

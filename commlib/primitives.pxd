@@ -14,6 +14,7 @@ cpdef dtype_of(array)
 cpdef tuple shape_of(array)
 cpdef Py_ssize_t nbytes_of(array) except -1
 cpdef bint is_flat(array, dtype, bint writable) except -1
+cpdef bint are_apart(list buffers) except -1
 cpdef bint is_ascii(str text) noexcept
 cpdef double clock() noexcept
 cpdef thread_value()

@@ -7,6 +7,7 @@ holds the two equal. A buffer is bytes, a bytearray, a flat memoryview or an arr
 from __future__ import annotations
 
 import threading
+from itertools import pairwise
 from struct import Struct
 from time import monotonic
 from typing import Any
@@ -76,6 +77,13 @@ def is_flat(array: Array, dtype: DType, writable: bool) -> bool:
     """True if the array has this very dtype and is in C order, and is writable if it must be."""
     flags = array.flags
     return array.dtype is dtype and flags.c_contiguous and (flags.writeable or not writable)
+
+
+def are_apart(buffers: list[Array | memoryview]) -> bool:
+    """True if no two buffers share a byte."""
+    arrays = [np.asarray(buffer) for buffer in buffers]
+    spans = sorted([(array.ctypes.data, array.nbytes) for array in arrays if array.nbytes])
+    return all([start + size <= after for (start, size), (after, _) in pairwise(spans)])
 
 
 def is_ascii(text: str) -> bool:

@@ -17,6 +17,7 @@ from cpython.pythread cimport (
 from cpython.ref cimport Py_INCREF, Py_XDECREF
 from cpython.time cimport monotonic
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
+from libc.stdlib cimport qsort
 from libc.string cimport memmove
 
 cdef extern from "Python.h":
@@ -148,6 +149,34 @@ cpdef bint is_flat(array, dtype, bint writable) except -1:
     if <PyObject*>cnp.PyArray_DESCR(<cnp.ndarray?>array) != <PyObject*>dtype:
         return False
     return cnp.PyArray_IS_C_CONTIGUOUS(array) and (cnp.PyArray_ISWRITEABLE(array) or not writable)
+
+
+cdef struct _Span:
+    char* start
+    Py_ssize_t size
+
+
+cdef int _by_start(const void* this, const void* that) noexcept nogil:
+    return ((<_Span*>this).start > (<_Span*>that).start) - ((<_Span*>this).start < (<_Span*>that).start)
+
+
+cpdef bint are_apart(list buffers) except -1:
+    cdef bytearray room = new_buffer(len(buffers) * sizeof(_Span))
+    cdef _Span* spans = <_Span*>PyByteArray_AS_STRING(room)
+    cdef Py_ssize_t size, place, count = 0
+    for buffer in buffers:
+        if PyMemoryView_Check(buffer):
+            size = PyMemoryView_GET_BUFFER(buffer).len
+        else:
+            size = nbytes_of(buffer)
+        if size:
+            spans[count] = _Span(_part(buffer, 0, size, False), size)
+            count += 1
+    qsort(spans, count, sizeof(_Span), _by_start)
+    for place in range(1, count):
+        if spans[place - 1].start + spans[place - 1].size > spans[place].start:
+            return False
+    return True
 
 
 cpdef bint is_ascii(str text) noexcept:

@@ -44,10 +44,15 @@ def adapter_named(framework: str) -> Adapter:
     return adapter
 
 
+def is_jax_key(cls: type) -> bool:
+    """JAX calls its random keys arrays, but they have no bytes of their own."""
+    return cls.__name__ == "PRNGKeyArray" and cls.__module__.startswith("jax.")
+
+
 def adapter_for(value: object) -> Adapter | None:
     """None if the value is not an array."""
     adapter = ADAPTERS.get(type(value))
-    if adapter is None:
+    if adapter is None and not is_jax_key(type(value)):
         for framework, class_name in FRAMEWORKS.items():
             if isinstance(value, getattr(sys.modules.get(framework), class_name, ())):
                 adapter = ADAPTERS[type(value)] = adapter_named(framework)

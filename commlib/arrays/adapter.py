@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from commlib.arrays.dtypes import Array
+from commlib.arrays.dtypes import Array, readable
 from commlib.arrays.runtime import Runtime
 
 # (framework, dtype name, shape, whether it is on a GPU)
@@ -26,7 +26,7 @@ class ArraySpec:
 
 
 def show(spec: Spec) -> str:
-    return f"{spec[1]}[{', '.join(map(str, spec[2]))}]"
+    return f"{readable(spec[1])}[{', '.join(map(str, spec[2]))}]"
 
 
 class Adapter(ABC):
@@ -39,6 +39,7 @@ class Adapter(ABC):
     on_host = True
     on_gpu = True
     shares_host_memory = False  # whether `wrap` only refers to its values
+    immutable = False
 
     @abstractmethod
     def describe(self, array: Any) -> Spec:
@@ -47,6 +48,10 @@ class Adapter(ABC):
     @abstractmethod
     def identity(self, array: Any) -> Hashable:
         """Equal for two arrays that show the same memory in the same way."""
+
+    @abstractmethod
+    def place(self, array: Any) -> tuple[int, tuple[int, ...]]:
+        """The address of the first element, and the strides in bytes."""
 
     @abstractmethod
     def holds(self, dtype: str) -> str | None:
@@ -62,6 +67,14 @@ class Adapter(ABC):
 
     @abstractmethod
     def concatenate(self, arrays: list[Any], dim: int) -> Any: ...
+
+    def settled(self, array: Any) -> Any:
+        """The array itself, or the one that it stands for once its framework has computed it."""
+        return array
+
+    def beside(self, array: Any, model: Any) -> Any:
+        """Moves a new array to `model`'s device, in a framework with several of one kind."""
+        return array
 
     def wrapper(self, dtype: str) -> Callable[[Array], Any]:
         """`wrap`, or something quicker that serves for this dtype."""

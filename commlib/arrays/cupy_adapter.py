@@ -24,6 +24,9 @@ class CupyAdapter(Adapter):
     def identity(self, array: Any) -> Hashable:
         return (array.data.ptr, array.strides)
 
+    def place(self, array: Any) -> tuple[int, tuple[int, ...]]:
+        return array.data.ptr, array.strides
+
     def holds(self, dtype: str) -> str | None:
         return None if dtype in STANDARD or dtype == "bfloat16" else f"CuPy has no dtype {dtype}"
 

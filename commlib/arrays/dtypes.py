@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -64,23 +65,72 @@ NAMES = _Names({dtype: name for name, dtype in BY_NAME.items()})
 _NUMPY_ONLY = re.compile(r"[SU][1-9][0-9]{0,7}|[Mm]8(\[[0-9]{0,6}[A-Za-z]{1,2}\])?")
 
 
+MAX_NAME = 1 << 16  # bytes
+
+
+class _Structure(msgspec.Struct):
+    """A structured dtype's name is this, as JSON."""
+
+    fields: list[tuple[str, str | _Structure, list[int], int]]  # name, dtype, shape, offset
+    itemsize: int
+
+
+def _structure(dtype: DType) -> _Structure:
+    fields = []
+    for name in dtype.names or ():
+        assert dtype.fields is not None
+        part, offset, *title = dtype.fields[name]
+        if title:
+            raise UnsupportedType("a structured array whose fields have titles")
+        kind = name_of(part.base) if part.base.names is None else _structure(part.base)
+        fields.append((name, kind, list(part.shape), offset))
+    return _Structure(fields, dtype.itemsize)
+
+
+def _structured(structure: _Structure) -> DType:
+    names, kinds, shapes, offsets = zip(*structure.fields)
+    parts = [_plain(kind) if isinstance(kind, str) else _structured(kind) for kind in kinds]
+    formats = list(zip(parts, map(tuple, shapes)))
+    return np.dtype(
+        {"names": names, "formats": formats, "offsets": offsets, "itemsize": structure.itemsize}
+    )
+
+
 def name_of(dtype: DType) -> str:
     if dtype in NAMES:
         return NAMES[dtype]
-    if not dtype.isnative and dtype.names is None:
+    if dtype.names and dtype.itemsize:
+        name = msgspec.json.encode(_structure(dtype))
+        if len(name) > MAX_NAME:
+            raise UnsupportedType(f"an array whose dtype takes over {MAX_NAME:,} bytes to describe")
+        return name.decode()
+    if not dtype.isnative:
         return name_of(dtype.newbyteorder("="))
     if _NUMPY_ONLY.fullmatch(dtype.str[1:]):
         return dtype.str[1:]
     raise UnsupportedType(f"an array of dtype {dtype}, which has no portable bytes")
 
 
-def dtype_named(name: str) -> DType:
-    """Raises TypeError for a name that `name_of` never gives."""
+def _plain(name: str) -> DType:
     if name in NUMERIC:
         return BY_NAME[name]
     if not _NUMPY_ONLY.fullmatch(name):
         raise TypeError(f"unknown dtype {name[:40]!r}")
     return np.dtype(name)
+
+
+def dtype_named(name: str) -> DType:
+    """Raises TypeError, ValueError or msgspec's error for a name that `name_of` never gives."""
+    if not name.startswith("{"):
+        return _plain(name)
+    dtype = _structured(msgspec.json.decode(name, type=_Structure))
+    if not dtype.itemsize:
+        raise TypeError("a structured dtype has no bytes")
+    return dtype
+
+
+def readable(name: str) -> str:
+    return str(dtype_named(name)) if name.startswith("{") else name
 
 
 def as_bytes(array: Array) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from math import prod
 from typing import Any
 
 import jax
@@ -21,6 +22,7 @@ def _carrier(dtype: str) -> str:
 
 class JaxAdapter(Adapter):
     name = "jax"
+    immutable = True
 
     def describe(self, array: Any) -> Spec:
         if isinstance(array, jax.core.Tracer):
@@ -39,6 +41,11 @@ class JaxAdapter(Adapter):
     def identity(self, array: Any) -> Hashable:
         return id(array)
 
+    def place(self, array: Any) -> tuple[int, tuple[int, ...]]:
+        shape, size = array.shape, array.dtype.itemsize
+        strides = [size * prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        return array.unsafe_buffer_pointer(), tuple(strides)
+
     def holds(self, dtype: str) -> str | None:
         if dtype not in BY_NAME:
             return f"JAX has no dtype {dtype}"
@@ -56,6 +63,10 @@ class JaxAdapter(Adapter):
 
     def concatenate(self, arrays: list[Any], dim: int) -> Any:
         return jax.numpy.concatenate(arrays, dim)
+
+    def beside(self, array: Any, model: Any) -> Any:
+        stays = not model.committed and array.devices() == model.devices()
+        return array if stays else jax.device_put(array, model.sharding)
 
     def unwritable(self, array: Any) -> str:
         return "a JAX array, which cannot change"

@@ -33,11 +33,17 @@ class NumpyAdapter(Adapter):
     def identity(self, array: Array) -> Hashable:
         return (array.__array_interface__["data"][0], array.strides, array.dtype)
 
+    def place(self, array: Array) -> tuple[int, tuple[int, ...]]:
+        return array.__array_interface__["data"][0], array.strides
+
     def holds(self, dtype: str) -> str | None:
         return None
 
     def read(self, array: Array) -> Array:
-        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+        dtype = array.dtype
+        if dtype.isnative and dtype.names is None:  # `isnative` overlooks fields that are arrays
+            return array
+        return array.astype(dtype.newbyteorder("="), copy=False)
 
     def wrap(self, values: Array) -> Array:
         return values

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
 from commlib.arrays.adapter import BROADCAST_VIEW, Adapter, Plain, Spec, overlaps_itself
 from commlib.arrays.dtypes import BY_NAME, NAMES, STANDARD, Array
@@ -44,7 +46,13 @@ def _refusal(tensor: torch.Tensor) -> str | None:
     if type(tensor) not in _PLAIN and (
         type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     ):
-        return f"a {type(tensor).__name__}, whose values are not in its own memory"
+        advice = "; pass its .to_local() or its .full_tensor()" * hasattr(tensor, "to_local")
+        return f"a {type(tensor).__name__}, whose values are not in its own memory{advice}"
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return "a tensor inside a torch.func transform; communicate outside grad, jvp and vmap"
+    unpack: Callable[..., Any] = forward_ad.unpack_dual
+    if forward_ad._current_level >= 0 and unpack(tensor).tangent is not None:
+        return "a dual tensor, whose tangent would be lost; pass the parts from unpack_dual"
     if tensor.is_nested or tensor.layout is not torch.strided:
         return "a sparse or nested tensor; send its parts, or a dense copy"
     if not (tensor.is_cpu or tensor.is_cuda):
@@ -53,7 +61,7 @@ def _refusal(tensor: torch.Tensor) -> str | None:
         return f"a tensor of dtype {tensor.dtype}"
     try:
         freed = tensor.numel() and tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize
-    except RuntimeError as error:  # as inside torch.func.vmap
+    except RuntimeError as error:
         reraise_interrupt(error)
         freed = True
     return "a tensor that has no storage" if freed else None
@@ -75,6 +83,8 @@ class TorchAdapter(Adapter):
         try:
             if type(array) not in _PLAIN or not (array.is_cpu and array.is_contiguous()):
                 return None
+            if forward_ad._current_level >= 0:
+                return None
             start = array.data_ptr() - 1
             # A view of freed storage has its offset for a pointer, and offsets are small.
             if array.is_conj() or array.is_neg() or (start < 1 << 40 and _refusal(array)):
@@ -87,6 +97,14 @@ class TorchAdapter(Adapter):
 
     def identity(self, array: torch.Tensor) -> Hashable:
         return (array.data_ptr(), array.stride(), array.is_conj(), array.is_neg())
+
+    def place(self, array: torch.Tensor) -> tuple[int, tuple[int, ...]]:
+        return array.data_ptr(), tuple([stride * array.itemsize for stride in array.stride()])
+
+    def settled(self, array: Any) -> Any:
+        if type(array) not in _PLAIN and type(array).__name__ == "AsyncCollectiveTensor":
+            return array.trigger_wait()
+        return array
 
     def holds(self, dtype: str) -> str | None:
         return None if dtype in DTYPES else f"torch has no dtype {dtype}"

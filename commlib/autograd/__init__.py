@@ -9,12 +9,25 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from commlib.autograd.collectives import all_gather, all_reduce, all_to_all, reduce_scatter
-    from commlib.autograd.messages import recv, send
+    from commlib.autograd.messages import irecv, isend, recv, send, sendrecv
     from commlib.autograd.tape import Tape
 
-__all__ = ["Tape", "all_gather", "all_reduce", "all_to_all", "recv", "reduce_scatter", "send"]
+__all__ = [
+    "Tape",
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "irecv",
+    "isend",
+    "recv",
+    "reduce_scatter",
+    "send",
+    "sendrecv",
+]
 
-_HOMES = {"Tape": "tape", "recv": "messages", "send": "messages"}
+_HOMES = {"Tape": "tape"} | dict.fromkeys(
+    ("irecv", "isend", "recv", "send", "sendrecv"), "messages"
+)
 
 
 # Loaded on first use, because commlib.sequence needs `agreement` where there is no torch.

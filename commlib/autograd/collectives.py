@@ -17,8 +17,16 @@ from torch import Tensor
 
 from commlib import CommError, CommTimeout, Communicator, MismatchError, PeerError, UsageError
 from commlib.autograd.agreement import refusing_together, require_same
-from commlib.autograd.tape import Edge, Gradients, checkpoint_frames, open_tape, shown
+from commlib.autograd.tape import (
+    Edge,
+    Gradients,
+    checkpoint_frames,
+    open_tape,
+    refuse_transforms,
+    shown,
+)
 from commlib.autograd.trees import tensors_in, trainable
+from commlib.eager import eager
 
 _TICKETS = 1 << 22  # small enough that a sum of their squares fits 64 bits
 _UNUSED = (
@@ -28,41 +36,50 @@ _UNUSED = (
 _serials = count()
 
 
-def all_reduce(comm: Communicator, x: Tensor, *, op: str = "sum") -> Tensor:
+@eager
+def all_reduce(
+    comm: Communicator, x: Tensor, *, op: str = "sum", name: str | None = None
+) -> Tensor:
     """The "sum" or "mean" of `x` over the ranks.
 
     The gradient of `x` is the same reduction of the ranks' gradients of the result.
     """
     with refusing_together(comm):
         _check_reduction("all_reduce", x, op)
-        _check_checkpoint()
+        _check_place()
     if op == "mean":
         x = x / comm.world_size
     recording = torch.is_grad_enabled()
     notes = (next(_serials), int(recording and x.requires_grad), int(recording))
-    name = f"autograd.all_reduce(op={op})"
-    total, (ticket, wanting, recorders) = comm.all_reduce({name: (x, notes)})[name]
+    call = f"autograd.all_reduce(op={op})"
+    total, (ticket, wanting, recorders) = comm.all_reduce({call: (x, notes)}, name=name)[call]
     if wanting:
         _check_recording(comm, recorders)
         total = _Summed(comm, ticket % _TICKETS, total).attach([x], total, [0])
     return cast(Tensor, total)
 
 
-def all_gather(comm: Communicator, obj: Any, *, dim: int | None = None) -> Any:
+@eager
+def all_gather(
+    comm: Communicator, obj: Any, *, dim: int | None = None, name: str | None = None
+) -> Any:
     """Every rank's message, as a list. With `dim`, their tensors joined along it, in any lengths.
 
     The gradient of what a rank passed is the sum of all ranks' gradients of its part.
     """
     if dim is None:
-        return exchange(comm, "all_gather()", [obj], to_all=True)
+        return exchange(comm, "all_gather()", [obj], to_all=True, name=name)
     with refusing_together(comm):
         dim = _checked_dim("all_gather", obj, dim)
         sizes = ", ".join("*" if i == dim else str(size) for i, size in enumerate(obj.shape))
     call = f"all_gather of {obj.dtype}[{sizes}] on {obj.device.type}"
-    return torch.cat(exchange(comm, call, [obj], to_all=True), dim)
+    return torch.cat(exchange(comm, call, [obj], to_all=True, name=name), dim)
 
 
-def reduce_scatter(comm: Communicator, x: Tensor, *, op: str = "sum", dim: int = 0) -> Tensor:
+@eager
+def reduce_scatter(
+    comm: Communicator, x: Tensor, *, op: str = "sum", dim: int = 0, name: str | None = None
+) -> Tensor:
     """This rank's part of the "sum" or "mean", split along `dim` as numpy.array_split does.
 
     The gradient of `x` is the ranks' gradients joined, and for "mean" divided by their number.
@@ -71,11 +88,12 @@ def reduce_scatter(comm: Communicator, x: Tensor, *, op: str = "sum", dim: int =
         _check_reduction("reduce_scatter", x, op)
         dim = _checked_dim("reduce_scatter", x, dim)
     call = f"reduce_scatter(op={op}, dim={dim}) of {shown(x)} on {x.device.type}"
-    parts = torch.stack(exchange(comm, call, x.tensor_split(comm.world_size, dim)))
+    parts = torch.stack(exchange(comm, call, x.tensor_split(comm.world_size, dim), name=name))
     return parts.mean(0) if op == "mean" else parts.sum(0, dtype=x.dtype)
 
 
-def all_to_all(comm: Communicator, objs: Sequence[Any]) -> list[Any]:
+@eager
+def all_to_all(comm: Communicator, objs: Sequence[Any], *, name: str | None = None) -> list[Any]:
     """Sends the message `objs[r]` to each rank r, and lists what each sent here.
 
     Each tensor that needs a gradient gets its receiver's, unscaled, or none if it went unused.
@@ -84,17 +102,26 @@ def all_to_all(comm: Communicator, objs: Sequence[Any]) -> list[Any]:
         if not isinstance(objs, list | tuple) or len(objs) != comm.world_size:
             given = len(objs) if isinstance(objs, list | tuple) else shown(objs)
             raise UsageError(f"all_to_all takes a list of {comm.world_size} messages, not {given}")
-    return exchange(comm, "all_to_all()", objs)
+    return exchange(comm, "all_to_all()", objs, name=name)
 
 
-def exchange(comm: Communicator, call: str, objs: Sequence[Any], to_all: bool = False) -> list[Any]:
+def exchange(
+    comm: Communicator,
+    call: str,
+    objs: Sequence[Any],
+    to_all: bool = False,
+    name: str | None = None,
+) -> list[Any]:
     """An all_to_all, or an all_gather of `objs[0]`, in which ranks must agree on `call`."""
     with refusing_together(comm):
-        _check_checkpoint()
+        _check_place()
         sent = [trainable(obj) for obj in objs]
     notes = (next(_serials), any(sent), torch.is_grad_enabled())
     parcels = [(call, notes, list(own), obj) for own, obj in zip(sent, objs)]
-    arrived = comm.all_gather(parcels[0]) if to_all else comm.all_to_all(parcels)
+    if to_all:
+        arrived = comm.all_gather(parcels[0], name=name)
+    else:
+        arrived = comm.all_to_all(parcels, name=name)
     all_notes, places, messages = _opened(comm, arrived)
     ticket, wanting, recorders = map(sum, zip(*all_notes))
     if not wanting:
@@ -138,7 +165,8 @@ def _checked_dim(call: str, x: Any, dim: int) -> int:
     return dim % x.ndim
 
 
-def _check_checkpoint() -> None:
+def _check_place() -> None:
+    refuse_transforms()
     hidden = not torch.is_grad_enabled() and open_tape() is not None
     if hidden and "CheckpointFunction.forward" in checkpoint_frames():
         raise UsageError(

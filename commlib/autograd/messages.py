@@ -1,4 +1,4 @@
-"""Differentiable send and recv.
+"""Differentiable sends and receives.
 
 A message travels as (mark, refusal, reply tag, places, obj). Its gradients come back under that
 reply tag, which is the send's own, so they find it in whatever order messages were received.
@@ -6,67 +6,206 @@ reply tag, which is the send's own, so they find it in whatever order messages w
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from commlib import CommError, CommTimeout, Communicator, MismatchError, PeerError, UsageError
-from commlib.autograd.tape import Edge, Gradients, checkpoint_frames, in_backward, open_tape
+from commlib import (
+    CommError,
+    CommTimeout,
+    Communicator,
+    MismatchError,
+    PeerError,
+    Request,
+    UsageError,
+)
+from commlib.arrays import modes
+from commlib.autograd.tape import (
+    Edge,
+    Gradients,
+    Tape,
+    checkpoint_frames,
+    in_backward,
+    open_tape,
+    refuse_transforms,
+)
 from commlib.autograd.trees import trainable
+from commlib.eager import eager
 
+_T = TypeVar("_T")
 _MARK = "commlib.autograd"
 _REPLY_TAGS = range(3 << 29, (3 << 29) + (1 << 24))
 _serials = count()
 
 
+@eager
 def send(comm: Communicator, obj: Any, dst: int, *, tag: int = 0) -> None:
     """Sends any message to `recv` on `dst`. `tape.backward` later fetches its gradients.
 
     Each tensor that needs a gradient gets the receiver's, unscaled, or none if it went unused.
     """
-    _refuse_repeat("send")
-    reply_tag = _REPLY_TAGS[next(_serials) % len(_REPLY_TAGS)]
-    try:
-        sent = trainable(obj)
-        _check_place("send", bool(sent))
-        comm.send((_MARK, None, reply_tag, list(sent), obj), dst, tag=tag)
-    except (ValueError, TypeError, RecursionError) as error:
-        with suppress(CommError):  # dst or tag may be what is wrong
-            comm.send((_MARK, str(error), 0, [], None), dst, tag=tag)
-        raise
-    if sent:
-        _Sent(comm, dst, reply_tag).attach(list(sent.values()), None, [])
+    _send(comm, "send", comm.send, obj, dst, tag)
 
 
+@eager
+def isend(comm: Communicator, obj: Any, dst: int, *, tag: int = 0) -> Request:
+    """Starts a `send`. Leave `obj`'s tensors unchanged until the request is done."""
+    return _Sending(*_send(comm, "isend", comm.isend, obj, dst, tag))
+
+
+@eager
 def recv(comm: Communicator, src: int, *, tag: int = 0) -> Any:
     """The message of a `send` on `src`. A tensor needs a gradient here if it did there.
 
     Under `torch.no_grad()` none does, and the sender is told so at once.
     """
-    _refuse_repeat("recv")
-    seen = comm.probe(src, tag=tag)
-    if not (type(seen) is tuple and seen and type(seen[0]) is str and seen[0] == _MARK):
-        raise MismatchError(
-            f"rank {comm.rank} <- rank {src}, tag {tag}: the message was not sent by "
-            "commlib.autograd.send. It is still waiting; receive it with comm.recv"
-        )
+    return _recv(comm, "recv", src, tag, None)
+
+
+@eager
+def irecv(comm: Communicator, src: int, *, tag: int = 0) -> Request:
+    """Starts a `recv`. Its request's `wait` gives the message, with gradients."""
+    _refuse_repeat("irecv")
+    _check_place("irecv", False, None)
+    return _Receiving(comm, src, tag)
+
+
+@eager
+def sendrecv(
+    comm: Communicator, obj: Any, dst: int, src: int, *, tag: int = 0, timeout: float | None = None
+) -> Any:
+    """Sends to `dst` while receiving from `src`, with gradients both ways."""
+    sending, _ = _send(comm, "sendrecv", comm.isend, obj, dst, tag)
+    try:
+        message = _recv(comm, "sendrecv", src, tag, timeout)
+    except Exception as error:
+        error.add_note("commlib: this rank's own message is on its way; leave it unchanged.")
+        raise
+    sending.wait(timeout)
+    return message
+
+
+def _send(
+    comm: Communicator, call: str, transmit: Callable[..., _T], obj: Any, dst: int, tag: int
+) -> tuple[_T, _Sent]:
+    _refuse_repeat(call)
+    reply_tag = _REPLY_TAGS[next(_serials) % len(_REPLY_TAGS)]
+    try:
+        sent = trainable(obj)
+        _check_place(call, bool(sent), open_tape())
+        result = transmit((_MARK, None, reply_tag, list(sent), obj), dst, tag=tag)
+    except (ValueError, TypeError, RecursionError) as error:
+        with suppress(CommError):  # dst or tag may be what is wrong
+            comm.send((_MARK, str(error), 0, [], None), dst, tag=tag)
+        raise
+    edge = _Sent(comm, dst, reply_tag, len(sent))
+    if sent:
+        edge.attach(list(sent.values()), None, [])
+    return result, edge
+
+
+def _recv(comm: Communicator, call: str, src: int, tag: int, timeout: float | None) -> Any:
+    _refuse_repeat(call)
+    seen = comm.probe(src, tag=tag, timeout=timeout)
+    if not _is_marked(seen):
+        raise _unmarked(comm, src, tag, "It is still waiting; receive it with comm.recv")
+    receive = partial(comm.recv, src, tag=tag, timeout=timeout)
+    return _opened(comm, call, src, tag, seen, receive, open_tape())
+
+
+def _is_marked(message: Any) -> bool:
+    return (
+        type(message) is tuple and bool(message) and type(message[0]) is str and message[0] == _MARK
+    )
+
+
+def _unmarked(comm: Communicator, src: int, tag: int, where: str) -> MismatchError:
+    return MismatchError(
+        f"rank {comm.rank} <- rank {src}, tag {tag}: the message was not sent by "
+        f"commlib.autograd.send. {where}"
+    )
+
+
+def _opened(
+    comm: Communicator,
+    call: str,
+    src: int,
+    tag: int,
+    seen: Any,
+    receive: Callable[[], Any],
+    tape: Tape | None,
+) -> Any:
+    """Takes the user's message out of what `receive` gives, and puts it into the graph."""
     _, refusal, reply_tag, places, _ = seen
     edge = _Received(comm, src, reply_tag, owed=bool(places))
     try:
-        obj = comm.recv(src, tag=tag)[-1]
-        _check_place("recv", bool(places) and torch.is_grad_enabled())
+        obj = receive()[-1]
+        _check_place(call, bool(places) and torch.is_grad_enabled(), tape)
     except Exception as error:
         edge.abandon(str(error))
         raise
     if refusal is not None:
         raise PeerError(f"rank {comm.rank} <- rank {src}, tag {tag}: its send failed: {refusal}")
     if places and torch.is_grad_enabled():
-        return edge.attach([], obj, places)
+        return edge.attach([], obj, places, tape)
     if places:
         edge.backward([None] * len(places))
     return obj
+
+
+@eager
+class _Sending(Request):
+    def __init__(self, request: Request, edge: _Sent) -> None:
+        self._pair, self._edge = request._pair, edge
+
+    def cancel(self) -> bool:
+        cancelled = super().cancel()
+        self._edge.cancelled |= cancelled
+        return cancelled
+
+
+@eager
+class _Receiving(Request):
+    """It belongs to the tape on which it starts, or else to the one on which it is waited for."""
+
+    def __init__(self, comm: Communicator, src: int, tag: int) -> None:
+        self._pair = comm.irecv(src, tag=tag)._pair
+        self._route, self._modes, self._tape = (comm, src, tag), modes.current(), open_tape()
+        self._outcome: tuple[Any, Exception | None] | None = None
+        if self._tape is not None:
+            self._tape._unwaited[self.wait] = None
+
+    def cancel(self) -> bool:
+        cancelled = super().cancel()
+        if cancelled and self._tape is not None:
+            self._tape._unwaited.pop(self.wait, None)
+        return cancelled
+
+    def _present(self, result: Any) -> Any:
+        if self._outcome is None:
+            tape = open_tape()
+            if self._tape is not None and self._tape._unwaited.pop(self.wait, False) is None:
+                tape = self._tape
+            try:
+                self._outcome = modes.within(self._modes, self._open, result, tape), None
+            except Exception as error:
+                self._outcome = None, error
+        message, failure = self._outcome
+        if failure is not None:
+            raise failure
+        return message
+
+    def _open(self, result: Any, tape: Tape | None) -> Any:
+        comm, src, tag = self._route
+        if not _is_marked(result):
+            error = _unmarked(comm, src, tag, "It is this error's attribute `received`")
+            vars(error)["received"] = result
+            raise error
+        return _opened(comm, "irecv", src, tag, result, lambda: result, tape)
 
 
 def _in_checkpoint(call: str) -> UsageError:
@@ -82,10 +221,11 @@ def _refuse_repeat(call: str) -> None:
         raise _in_checkpoint(call)
 
 
-def _check_place(call: str, has_gradients: bool) -> None:
+def _check_place(call: str, has_gradients: bool, tape: Tape | None) -> None:
+    refuse_transforms()
     if any(checkpoint_frames()):
         raise _in_checkpoint(call)
-    if has_gradients and open_tape() is None:
+    if has_gradients and tape is None:
         raise UsageError(
             f"commlib.autograd.{call} of tensors that need gradients must be inside `with "
             "commlib.autograd.Tape() as tape:`, followed by tape.backward(loss)"
@@ -93,16 +233,30 @@ def _check_place(call: str, has_gradients: bool) -> None:
 
 
 class _Sent(Edge):
-    def __init__(self, comm: Communicator, dst: int, reply_tag: int) -> None:
-        self._comm, self._dst, self._tag = comm, dst, reply_tag
+    def __init__(self, comm: Communicator, dst: int, reply_tag: int, count: int) -> None:
+        self._comm, self._dst, self._tag, self._count = comm, dst, reply_tag, count
+        self._reply: Request | None = None
+        self.cancelled = False
+
+    def prepare(self) -> None:
+        # In a ring every rank sends gradients before it wants its own, so all must be receiving.
+        if not self.cancelled:
+            self._reply = self._comm.irecv(self._dst, tag=self._tag)
+
+    def abandon(self, reason: str) -> None:
+        if self._reply is not None:
+            self._reply.cancel()
 
     def backward(self, gradients: Gradients) -> Gradients:
         self.check_backward()
+        if self._reply is None:
+            return [None] * self._count
         try:
-            reply: Gradients | str = self._comm.recv(self._dst, tag=self._tag)
+            reply: Gradients | str = self._reply.wait()
         except CommTimeout as error:
             error.add_note(f"This waited for gradients. Does rank {self._dst} call tape.backward?")
             raise
+        self._reply = None  # or it would keep the gradients alive
         if isinstance(reply, str):
             raise PeerError(f"rank {self._comm.rank}: rank {self._dst} has no gradients: {reply}")
         return reply

@@ -20,6 +20,7 @@ from torch.utils.module_tracker import ModuleTracker
 
 from commlib import CommTimeout, UsageError
 from commlib.autograd.trees import tensors_in, with_tensors
+from commlib.eager import eager
 
 Gradients = Sequence[Tensor | None]
 
@@ -27,6 +28,7 @@ _OPEN: ContextVar[Tape | None] = ContextVar("commlib_tape", default=None)
 _TRACKER = ModuleTracker()
 
 
+@eager
 class Tape:
     """Records this thread's differentiable communication, so that backward misses none of it.
 
@@ -40,6 +42,7 @@ class Tape:
     def __init__(self) -> None:
         self._link: Tensor | None = None
         self._edges: list[Edge] = []
+        self._unwaited: dict[Callable[[], object], None] = {}  # the waits of its open receives
         self._running = False
         self._close: Callable[[], None] | None = None
 
@@ -60,10 +63,14 @@ class Tape:
                 raise UsageError("call tape.backward inside the tape's `with` block")
             if loss is not None and not (isinstance(loss, Tensor) and loss.numel() == 1):
                 raise UsageError(f"loss must be a tensor of one value, or None, not {shown(loss)}")
+            for wait in list(self._unwaited):
+                self._finish(wait)
             roots = [root for root in (loss, self._link) if root is not None and root.requires_grad]
             if loss is not None and not roots:
                 raise UsageError("loss needs no gradient, and the tape has recorded nothing")
             self._running = True
+            for edge in self._edges:
+                edge.prepare()
             # torch has one backward thread for each GPU, which ranks that are threads would share.
             with torch.autograd.set_multithreading_enabled(False):
                 torch.autograd.backward(roots)
@@ -75,6 +82,14 @@ class Tape:
             raise
         finally:
             self._link, self._edges, self._running = None, [], False
+
+    def _finish(self, wait: Callable[[], object]) -> None:
+        """The sender of a message waits for its gradients, even if nobody here waited for it."""
+        try:
+            wait()
+        except CommTimeout as error:
+            error.add_note("tape.backward waited for this irecv. Cancel one that gets no message.")
+            raise
 
     def __exit__(
         self,
@@ -97,6 +112,7 @@ class Tape:
 
     def _abandon(self, error: BaseException) -> list[Edge]:
         left, self._link, self._edges = self._edges, None, []
+        self._unwaited.clear()
         for edge in left:
             edge.abandon(f"{type(error).__name__}: {error}")
         return left
@@ -110,6 +126,15 @@ def shown(value: object) -> str:
 
 def in_backward() -> bool:
     return bool(_TRACKER.is_bw)
+
+
+def refuse_transforms() -> None:
+    """Even a plain tensor is refused, as what comes from a peer would pass for a constant."""
+    if torch._C._are_functorch_transforms_active():
+        raise UsageError(
+            "commlib.autograd cannot run inside torch.func's grad, jvp or vmap. Use backward, or "
+            "torch.autograd.grad, outside them"
+        )
 
 
 def open_tape() -> Tape | None:
@@ -135,6 +160,9 @@ class Edge:
         """Takes a gradient for each tensor that came, and gives one for each that went."""
         raise NotImplementedError
 
+    def prepare(self) -> None:
+        """Is told that its tape's backward begins. Never waits."""
+
     def abandon(self, reason: str) -> None:
         """Tells a waiting sender, if there is one, that no gradient will come. Never waits."""
 
@@ -151,12 +179,14 @@ class Edge:
         if torch.is_grad_enabled():
             raise UsageError("commlib.autograd has no second derivatives; drop create_graph=True")
 
-    def attach(self, sent: Sequence[Tensor], message: Any, places: Sequence[int]) -> Any:
+    def attach(
+        self, sent: Sequence[Tensor], message: Any, places: Sequence[int], tape: Tape | None = None
+    ) -> Any:
         """`message`, in which the tensors at `places` now lead back through this edge."""
-        self._tape = tape = open_tape()
+        self._tape = tape = tape or open_tape()
         link = None if tape is None else tape._link
         if link is None:  # this rank takes part even if nothing that it sent needs a gradient
-            link = torch.empty((), requires_grad=True)
+            link = torch.empty((), device="cpu", requires_grad=True)
         tensors = tensors_in(message)
         apply: Callable[..., tuple[Tensor, ...]] = _Node.apply
         link, *came = apply(self, [tensors[place] for place in places], link, *sent)
@@ -184,6 +214,7 @@ class _Node(torch.autograd.Function):
         return torch.empty((), device=device), *(tensor.detach() for tensor in came)
 
     @staticmethod
+    @eager
     def backward(ctx: Any, _: Tensor | None, *gradients: Tensor | None) -> Any:
         _ = ctx.saved_tensors
         back = ctx.edge.backward([None if g is None else g.to_dense() for g in gradients])

@@ -2,26 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from commlib.objects.walk import leaves, mapped
+
 
 def tensors_in(obj: Any) -> list[Tensor]:
-    if isinstance(obj, Tensor):
-        return [obj]
-    if isinstance(
-        obj, Mapping
-    ):  # first: a model's output is a dataclass too, but travels as a dict
-        obj = list(obj.values())
-    elif dataclasses.is_dataclass(obj) and not isinstance(obj, type):
-        obj = [getattr(obj, field.name) for field in dataclasses.fields(obj)]
-    if not isinstance(obj, list | tuple):
-        return []
-    return [tensor for item in obj for tensor in tensors_in(item)]
+    return [leaf for leaf in leaves(obj) if isinstance(leaf, Tensor)]
 
 
 def trainable(obj: Any) -> dict[int, Tensor]:
@@ -33,14 +24,4 @@ def trainable(obj: Any) -> dict[int, Tensor]:
 
 def with_tensors(obj: Any, tensors: Iterator[Tensor]) -> Any:
     """A message that has just arrived, with these in place of its own tensors."""
-    if isinstance(obj, Tensor):
-        return next(tensors)
-    if dataclasses.is_dataclass(obj):
-        for field in dataclasses.fields(obj):
-            object.__setattr__(obj, field.name, with_tensors(getattr(obj, field.name), tensors))
-    elif isinstance(obj, dict):
-        return {key: with_tensors(value, tensors) for key, value in obj.items()}
-    elif isinstance(obj, list | tuple):
-        items = [with_tensors(item, tensors) for item in obj]
-        return items if isinstance(obj, list) else tuple.__new__(type(obj), items)
-    return obj
+    return mapped(lambda leaf: next(tensors) if isinstance(leaf, Tensor) else leaf, obj)

@@ -27,7 +27,10 @@ _DISCORD = b""
 
 
 class Signature:
-    """What must be equal on every rank: a line for the call, and perhaps one for each leaf."""
+    """What must be equal on every rank: a line for the call, and perhaps one for each leaf.
+
+    In a leaf's line, a tab follows the path.
+    """
 
     def __init__(self, *lines: str) -> None:
         self.text = "\n".join(lines).encode(errors="backslashreplace")
@@ -73,10 +76,13 @@ def agree_by_letter(
 
     If signatures differ, every rank raises and shows who passed what.
     """
-    digest, notes, received = yield from _spread(task, signature.digest, note, letters)
+    label = b"" if task.label is None else f" named {task.label!r}".encode()
+    digest = signature.digest + (label and Signature(repr(label)).digest)
+    digest, notes, received = yield from _spread(task, digest, note, letters)
     if digest != _DISCORD:
         return notes, received
-    _, texts, _ = yield from _spread(task, _DISCORD, signature.text, {})
+    call, newline, leaves = signature.text.partition(b"\n")
+    _, texts, _ = yield from _spread(task, _DISCORD, call + label + newline + leaves, {})
     raise Refusal(MismatchError(f"{task}: ranks disagree in {task.name}.{_who_passed_what(texts)}"))
 
 
@@ -115,9 +121,14 @@ def _who_passed_what(texts: Notes) -> str:
     first = next(
         (row for row in zip_longest(*lines, fillvalue="nothing more") if len(set(row)) > 1), ()
     )
+    owned = [{line.partition("\t")[0] for line in own if "\t" in line} for own in lines]
     report = ""
-    for ranks, own, differing in list(zip(groups.values(), lines, first))[:16]:
-        report += f"\n  {name_ranks(ranks)}: {own[0]}" + (
-            "" if differing == own[0] else f" with {differing}"
-        )
+    for ranks, own, differing, paths in list(zip(groups.values(), lines, first, owned))[:16]:
+        report += f"\n  {name_ranks(ranks)}: {own[0]}"
+        if differing != own[0]:
+            report += " with " + differing.replace("\t", " ")
+        peers = [theirs for other, theirs in zip(lines, owned) if other[0] == own[0]]
+        if missing := sorted(set().union(*peers) - paths):
+            more = f" and {len(missing) - 4} more" * (len(missing) > 4)
+            report += f"; it lacks {', '.join(missing[:4])}{more}"
     return report

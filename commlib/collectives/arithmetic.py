@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from commlib.arrays.dtypes import BY_NAME, EXTENDED, name_of
+from commlib.arrays.dtypes import BY_NAME, EXTENDED, name_of, readable
 from commlib.errors import UnsupportedType, UsageError
 
 UFUNCS: dict[str, np.ufunc] = {
@@ -41,7 +41,7 @@ def _is_float(dtype: str) -> bool:
 
 def check_meaning(dtype: str, op: str, path: str) -> None:
     if dtype not in BY_NAME:
-        raise UnsupportedType(f"{path} has the dtype {dtype}, which is not a number's")
+        raise UnsupportedType(f"{path} has the dtype {readable(dtype)}, which is not a number's")
     if op == "mean" and not (_is_float(dtype) or dtype in _PARTS):
         raise UsageError(f"{path} is {dtype}, whose mean it cannot hold; convert it to a float")
     if op in ("min", "max") and dtype in _PARTS:
@@ -88,8 +88,10 @@ def number_kind(value: Any, op: str, path: str) -> str:
     if isinstance(value, np.generic):
         check_meaning(name_of(value.dtype), op, path)
         return f"numpy.{name_of(value.dtype)}"
-    if isinstance(value, str | bytes):
+    if type(value) not in (bool, int, float, complex):
         raise UnsupportedType(f"{path} is a {type(value).__name__}, which cannot be reduced")
+    if op in ("min", "max") and type(value) is complex:
+        raise UsageError(f"{path} is complex, and complex numbers have no {op}")
     if op == "mean" and isinstance(value, int):
         raise UsageError(f"{path} is an integer, whose mean it cannot hold; convert it to a float")
     return "a Python number"

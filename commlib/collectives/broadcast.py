@@ -12,16 +12,18 @@ from commlib.collectives import algorithms, blobs
 from commlib.collectives.agreement import Signature, agree, refuse
 from commlib.collectives.native import device_collectives, host_collectives
 from commlib.collectives.task import Steps, Task
-from commlib.errors import UsageError
+from commlib.errors import UnsupportedType, UsageError
 from commlib.gpu.destination import destination_for
 from commlib.gpu.hooks import ordered_streams
 from commlib.gpu.packing import pack_now
 from commlib.interrupts import reraise_interrupt
+from commlib.objects.classes import refusal
 from commlib.primitives import memory_of
 from commlib.protocol import Span
 from commlib.runtime.transport import pieces
 from commlib.runtime.view import GroupView
-from commlib.wire.tree import flatten
+from commlib.wire.sharing import crossed
+from commlib.wire.tree import FILL, flatten
 from commlib.wire.unpacking import Destination, HostBuffer, read_layout
 
 _BARRIER = Signature("barrier()")
@@ -44,34 +46,60 @@ class Broadcast:
         self._is_root = view.rank == root
         self._obj, self._out = out if obj is None else obj, out
         self._destination: Destination | None = None
+        self._host: list[HostBuffer] = []
+        self._spans: Sequence[Span] = ()
         streams.pin()
         streams.refuse_capture("broadcast")
         if self._is_root:
-            self._packed = pack_now(flatten(self._obj), streams, "broadcast")
+            self._flat = flatten(self._obj, "obj", FILL)
+            self._packed = pack_now(self._flat, streams, "broadcast")
+            self._crossed = False
             if out is not None and out is not self._obj:
-                self._destination = destination_for(self._packed.layout, out, streams)
+                self._take_own_out()
         elif obj is not None and obj is not out:
             raise UsageError(
                 f"rank {view.rank} is not the root, so its obj would be ignored; pass None, "
                 "or pass it as out= to have it filled in place"
             )
 
+    def _take_own_out(self) -> None:
+        layout = self._packed.layout
+        self._destination = destination_for(layout, self._out, self._streams, takes_models=True)
+        assert self._destination.out is not None
+        everything = range(len(layout.leaves))
+        self._crossed = bool(crossed(self._flat, layout, self._destination.out.targets, everything))
+        if self._crossed and layout.gpu_sizes:
+            raise UsageError(
+                "out shares memory with other GPU arrays of obj than its own; pass a copy as obj"
+            )
+
+    def _prepare_to_receive(self) -> None:
+        layout = read_layout(self._envelope)
+        if self._out is None:
+            for node in layout.outline().classes:
+                if node.static is not None:
+                    raise UnsupportedType(
+                        f"the root has not passed {node.name} to commlib.register, so this rank "
+                        "must pass one like it in out="
+                    )
+        destination = destination_for(layout, self._out, self._streams, takes_models=True)
+        self._destination, self._host = destination, destination.host_buffers()
+        self._spans = destination.gpu_buffers(True, False)
+
     def exchange(self, task: Task) -> Steps[None]:
         root, streams, is_root = self._root, self._streams, self._is_root
         note = blobs.head(self._packed) if is_root else None if self._out is None else b""
         notes = yield from agree(task, Signature(f"broadcast(root={root})"), note)
         self._envelope = blobs.read_head(notes[root], self._limit)
-        self._host: list[HostBuffer]
-        self._spans: Sequence[Span]
         if is_root:
+            if self._flat.unregistered is not None and len(notes) < task.size:
+                advice = f"{refusal(self._flat.unregistered)}, or pass out= on every other rank"
+                yield from refuse(task, UnsupportedType(f"obj holds {advice}"))
             self._host = [np.asarray(payload) for payload in self._packed.host_payloads()]
             self._spans = self._packed.spans
         else:
-            layout = read_layout(self._envelope)
             try:
-                self._destination = destination = destination_for(layout, self._out, streams)
-                self._host = destination.host_buffers()
-                self._spans = destination.gpu_buffers(True, False)
+                self._prepare_to_receive()
             except Exception as error:
                 reraise_interrupt(error)
                 yield from refuse(task, error)
@@ -87,7 +115,10 @@ class Broadcast:
     def finish(self, waiter: bool) -> Any:
         if self._destination is None:
             return self._obj
-        return blobs.deliver(self._destination, self._envelope, self._host, self._spans)
+        host = self._host
+        if self._is_root and self._crossed:  # filling one array would change another's payload
+            host = [np.array(payload) for payload in host]
+        return blobs.deliver(self._destination, self._envelope, host, self._spans)
 
 
 def _broadcast_host(task: Task, payloads: list[memoryview], root: int) -> Steps[None]:

@@ -14,14 +14,14 @@ import msgspec
 import numpy as np
 
 from commlib.arrays.adapter import show
-from commlib.arrays.dtypes import BYTE, Array
+from commlib.arrays.dtypes import BYTE, Array, readable
 from commlib.arrays.memory import allocate
 from commlib.collectives import algorithms, blobs
 from commlib.collectives.agreement import Signature, agree_by_letter, decoded
 from commlib.collectives.blobs import Blob
 from commlib.collectives.native import device_collectives, host_collectives
 from commlib.collectives.task import Steps, Task
-from commlib.errors import CommError, UsageError
+from commlib.errors import CommError, ProtocolError, UsageError
 from commlib.gpu.destination import destination_for
 from commlib.gpu.hooks import ordered_streams
 from commlib.gpu.packing import adapter_of, enter_streams, pack_now
@@ -29,9 +29,9 @@ from commlib.gpu.streams import CallStreams
 from commlib.interrupts import reraise_interrupt
 from commlib.protocol import MAX_TRANSFER, DeviceCollectives, Span
 from commlib.runtime.view import GroupView, integer
-from commlib.wire.outline import paths
+from commlib.wire.outline import paths, statics
 from commlib.wire.scalars import encode
-from commlib.wire.tree import build, flatten
+from commlib.wire.tree import JOIN, build, flatten
 from commlib.wire.unpacking import Destination, read_layout
 
 _SMALL_BYTES, _SMALL_BYTES_EACH = 8 << 10, 256  # what a rank's blobs may add to the agreement
@@ -51,9 +51,11 @@ class _Arrival:
         self.spans: Sequence[Span] = ()
         self._streams = streams
         self._destination: Destination | CommError
-        layout = read_layout(self.envelope)
         try:
+            layout = read_layout(self.envelope)
             self._destination = destination_for(layout, None, streams, framework)
+        except ProtocolError:
+            raise
         except CommError as error:
             reraise_interrupt(error)
             self._destination = error
@@ -216,8 +218,11 @@ class Gather(_Exchange):
         lines = []
         if self._dim is not None:
             options.append("dim")
-            self._flat = flatten(obj)
+            self._flat = flatten(obj, "obj", JOIN)
+            self._tree = self._flat.layout(False).outline().tree
+            self._order = sorted(paths(self._tree, "obj"))
             lines = self._joinable(self._dim)
+            obj = [self._flat.arrays[leaf] for _, leaf in self._order]
         self._signature = Signature(f"{call}({', '.join(options)})", *lines)
         self._outgoing = {
             view.rank if self._to_all or root is None else root: self._blob(obj, "obj")
@@ -229,7 +234,7 @@ class Gather(_Exchange):
         if len(frameworks) == 1:  # then other ranks may use another
             self._framework = flat.leaves[0].format.framework
         lines = []
-        for path, leaf in sorted(paths(flat.layout(False).outline().tree, "obj")):
+        for path, leaf in self._order:
             if leaf < 0:
                 raise UsageError(f"{path} is not an array, so it cannot be joined along dim={dim}")
             framework, dtype, shape, on_gpu = spec = flat.leaves[leaf].spec
@@ -237,30 +242,28 @@ class Gather(_Exchange):
                 raise UsageError(f"{path} is {show(spec)}, which has no dim={dim}")
             free = ", ".join("*" if i == dim % len(shape) else str(n) for i, n in enumerate(shape))
             owner = f"{framework} " * (len(frameworks) > 1)
-            lines.append(f"{path} {owner}{dtype}[{free}]{' on a GPU' * on_gpu}")
-        return lines
+            lines.append(f"{path}\t{owner}{readable(dtype)}[{free}]{' on a GPU' * on_gpu}")
+        own = sorted(statics(self._tree, "obj"))
+        return lines + [f"the static fields {static} in {path}" for path, static in own]
 
     def finish(self, waiter: bool) -> Any:
         messages = self._messages()
         if not messages or self._dim is None:
             return messages or None
-        by_path: dict[str, list[Any]] = {}
         for message in messages:
-            flat = flatten(message)
-            enter_streams(flat, self._streams)
-            for path, leaf in paths(flat.layout(False).outline().tree, ""):
-                by_path.setdefault(path, []).append(flat.arrays[leaf])
-        tree, own = self._flat.layout(False).outline().tree, self._flat
+            enter_streams(flatten(message), self._streams)
+        own = self._flat
         joined: list[Any] = [None] * len(own.arrays)
-        for path, leaf in paths(tree, ""):
-            adapter, parts = adapter_of(own.leaves[leaf]), by_path[path]
+        for (_, leaf), *parts in zip(self._order, *messages):
+            adapter = adapter_of(own.leaves[leaf])
             runtime = adapter.runtime(None) if adapter.describe(parts[0])[3] else None
             if runtime is None:
-                joined[leaf] = adapter.concatenate(parts, self._dim)
+                whole = adapter.concatenate(parts, self._dim)
             else:
                 with self._streams.on(runtime, adapter.device_of(parts[0])):
-                    joined[leaf] = adapter.concatenate(parts, self._dim)
-        return build(tree, joined, [])
+                    whole = adapter.concatenate(parts, self._dim)
+            joined[leaf] = adapter.beside(whole, own.arrays[leaf])
+        return build(self._tree, joined, [], own.make())
 
 
 class Scatter(_Exchange):

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from commlib.arrays.adapter import show
-from commlib.arrays.dtypes import BY_NAME, Array
+from commlib.arrays.dtypes import BY_NAME, Array, as_bytes
 from commlib.arrays.runtime import Event
-from commlib.collectives.agreement import Signature, agree
-from commlib.collectives.algorithms import split_counts
+from commlib.collectives.agreement import Notes, Signature, agree
+from commlib.collectives.algorithms import blocks, split_counts
 from commlib.collectives.arithmetic import (
     Method,
     check_meaning,
@@ -30,13 +30,15 @@ from commlib.gpu.packing import adapter_of, download, enter_streams
 from commlib.runtime.view import integer
 from commlib.wire.frames import FREE_HEADER_BYTES
 from commlib.wire.layout import Layout, new_layout, new_leaf
-from commlib.wire.outline import paths
+from commlib.wire.outline import paths, statics
 from commlib.wire.scalars import decode_scalars, encode
-from commlib.wire.tree import flatten
+from commlib.wire.sharing import crossed
+from commlib.wire.tree import REDUCE, flatten
 
 _ALONE_FROM = 1 << 20  # copying an array this large costs more than a call of its own
 _BUCKET_BYTES = 16 << 20
 _CACHED_PLANS, _CACHED_HEADER_BYTES = 32, 1 << 20
+_NO_OVERLAPS = bytes(16)  # a note is a digest, and then the rank's numbers
 
 
 class _Plan:
@@ -55,7 +57,7 @@ class _Plan:
                 self.scalars.append((path, ~leaf))
                 continue
             if first_paths.setdefault(leaf, path) != path:
-                self.lines.append(f"{path} tied to {first_paths[leaf]}")
+                self.lines.append(f"{path}\ttied to {first_paths[leaf]}")
                 continue
             framework, dtype, _, on_gpu = spec = layout.leaves[leaf].spec
             check_meaning(dtype, op, path)
@@ -63,7 +65,7 @@ class _Plan:
             # One framework fuses a GPU bucket, but ranks need not all use the same one.
             side = frameworks.setdefault(framework, len(frameworks)) if method else None
             where = " on a GPU" + (f" (framework {side})" if side else "" if method else ", staged")
-            self.lines.append(f"{path} {show(spec)}{where * on_gpu}")
+            self.lines.append(f"{path}\t{show(spec)}{where * on_gpu}")
             size = layout.leaves[leaf].nbytes
             members, total = filling.get((dtype, side), ([], _BUCKET_BYTES))
             if not size:
@@ -75,6 +77,8 @@ class _Plan:
             members.append(leaf)
             if size < _ALONE_FROM:
                 filling[dtype, side] = (members, total + size)
+        for path, static in sorted(statics(layout.outline().tree, "obj")):
+            self.lines.append(f"the static fields {static} in {path}")
         self.signature = Signature(*self.lines)
 
 
@@ -101,7 +105,7 @@ class _Reduction:
         self._view, self._op = view, op
         self._size = view.size
         self._streams = streams = ordered_streams(view)
-        self._flat = flat = flatten(obj)
+        self._flat = flat = flatten(obj, "obj", REDUCE)
         direct = enter_streams(flat, streams)
         self._layout = flat.layout(direct)
         nbytes = self._layout.nbytes + max(self._layout.header_bytes - FREE_HEADER_BYTES, 0)
@@ -143,11 +147,11 @@ class Reduce(_Reduction):
         super().__init__(shared, obj, line, op)
         plan, flat, streams = self._plan, self._flat, self._streams
         self._call, self._check = call, check
-        self._signature, self._note = plan.signature, None
+        self._signature, numbers = plan.signature, b""
         if plan.scalars:
-            self._note = encode([flat.scalars[i] for _, i in plan.scalars])
-            values = zip(plan.scalars, decode_scalars(self._note, len(plan.scalars)))
-            kinds = [f"{path} {number_kind(value, op, path)}" for (path, _), value in values]
+            numbers = encode([flat.scalars[i] for _, i in plan.scalars])
+            values = zip(plan.scalars, decode_scalars(numbers, len(plan.scalars)))
+            kinds = [f"{path}\t{number_kind(value, op, path)}" for (path, _), value in values]
             self._signature = Signature(*plan.lines, *kinds)
         if check or plan.scalars or not all(method for _, method in plan.buckets):
             streams.refuse_capture(f"{call}, unless it has check=False and GPU arrays only,")
@@ -155,10 +159,45 @@ class Reduce(_Reduction):
             raise UsageError("call all_reduce once on this sub-group before capturing it")
         self._destination = destination_for(self._layout, out, streams)
         self.on_gpu = isinstance(self._destination, GpuDestination)
+        self._overlaps = _NO_OVERLAPS if out is None else self._protect_inputs()
+        self._notes: Notes = {}
+        self._note = self._overlaps + numbers if numbers or self._overlaps != _NO_OVERLAPS else None
         self._in_place: dict[int, bool] = {}  # for each array that is a bucket of its own
         self._buckets = [self._bucket(members, method) for members, method in plan.buckets]
         self._detached = call == "iall_reduce"
         self._events: list[Event] = streams.record() if self._detached else []
+
+    def _protect_inputs(self) -> bytes:
+        """Keeps results out of memory that has yet to be read. Digests how `out` overlaps."""
+        out, flat = self._destination.out, self._flat
+        assert out is not None
+        if out.sharing is not None:
+            described = out.sharing.as_inputs_do(flat)
+            return _NO_OVERLAPS if described is None else Signature(described).digest
+        # The arrays of the other buckets are copied at the start, and written at the end.
+        alone = [members[0] for members, _ in self._plan.buckets if len(members) == 1]
+        if len(alone) > 1 and any(out.targets[i].array is not flat.arrays[i] for i in alone):
+            for index in crossed(flat, self._layout, out.targets, alone):
+                out.targets[index].staged = True
+        return _NO_OVERLAPS
+
+    def _check_overlaps(self, reduced: list[Any]) -> None:
+        """Raises unless an `out` that overlaps itself can hold the results."""
+        destination = self._destination
+        if destination.out is None or destination.out.sharing is None:
+            return
+        notes = [self._notes.get(rank, b"") for rank in range(self._size)] if self._check else []
+        own = self._overlaps
+        if own != _NO_OVERLAPS and all(note.startswith(own) for note in notes):
+            return
+        values: dict[int, Array] = {}
+        for (members, method), result in zip(self._plan.buckets, reduced):
+            if method is None:
+                sizes = [self._layout.leaves[index].nbytes for index in members]
+                values |= zip(members, blocks(as_bytes(result), sizes))
+            else:
+                values |= destination.fetched([members], [result])
+        destination.out.sharing.check(values, f"rank {self._view.rank}: {self._call}: ")
 
     def _bucket(self, members: list[int], method: Method | None) -> HostBucket | GpuBucket:
         flat, streams, first, alone = self._flat, self._streams, members[0], len(members) == 1
@@ -181,7 +220,7 @@ class Reduce(_Reduction):
             return GpuBucket(runtime, flats, dtype, self._op, method, span)
 
     def exchange(self, task: Task) -> Steps[None]:
-        if self._check or self._note is not None:
+        if self._check or self._plan.scalars:
             self._notes = yield from agree(task, self._signature, self._note)
         on_gpu = [bucket for bucket in self._buckets if isinstance(bucket, GpuBucket)]
         if on_gpu:
@@ -220,6 +259,7 @@ class Reduce(_Reduction):
                     reduced.append(runtime.span(runtime.flat(bucket.result(self._size))))
         if layout.gpu_sizes:
             own.tie()
+        self._check_overlaps(reduced)
         for (members, method), values in zip(plan.buckets, reduced):
             if method is not None:
                 assert isinstance(destination, GpuDestination)
@@ -240,13 +280,21 @@ class Reduce(_Reduction):
             for event in own.record():
                 streams.hold(event)
         self._buckets = []
-        return destination.assemble(arrays, self._numbers())
+        if destination.out is None:
+            flat = self._flat
+            for index, leaf in enumerate(flat.leaves):
+                if not leaf.format.is_numpy:
+                    arrays[index] = adapter_of(leaf).beside(arrays[index], flat.arrays[index])
+        return destination.assemble(arrays, self._numbers(), self._flat.make())
 
     def _numbers(self) -> list[Any]:
         places = self._plan.scalars
         numbers: list[Any] = [None] * len(places)
         if places:
-            by_rank = [decode_scalars(self._notes[r], len(places)) for r in range(self._size)]
+            by_rank = [
+                decode_scalars(self._notes[rank][len(_NO_OVERLAPS) :], len(places))
+                for rank in range(self._size)
+            ]
             for (_, index), values in zip(places, zip(*by_rank)):
                 numbers[index] = reduce_numbers(values, self._op)
         return numbers
@@ -281,7 +329,7 @@ class ReduceScatter(_Reduction):
             adapter = adapter_of(flat.leaves[0])
             runtime = streams.runtime_for(adapter)
             with streams.on(runtime, streams.card.own_device()):
-                moved = runtime.xp.moveaxis(adapter.lower(x, runtime), dim, 0)
+                moved = runtime.xp.moveaxis(adapter.lower(flat.arrays[0], runtime), dim, 0)
                 self._bucket = GpuBucket(runtime, [runtime.flat(moved)], dtype, op, method)
 
     def exchange(self, task: Task) -> Steps[None]:
@@ -295,6 +343,9 @@ class ReduceScatter(_Reduction):
             bucket.reduce_scatter(link, self._counts, task.rank, stream)
 
     def finish(self, waiter: bool) -> Any:
+        return adapter_of(self._flat.leaves[0]).beside(self._part(), self._flat.arrays[0])
+
+    def _part(self) -> Any:
         bucket, own, (_, dtype, shape, _) = self._bucket, self._streams, self._result.spec
         if not self._result.nbytes:
             return self._destination.from_host(0, np.empty(shape, BY_NAME[dtype]))

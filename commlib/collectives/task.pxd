@@ -8,8 +8,8 @@ from commlib.runtime.view cimport GroupView
 cdef class Task(Operation):
     cdef readonly object shared, rank, size
     cdef readonly GroupView view
-    cdef public object horizon
-    cdef object _number, _collective, _steps
+    cdef public object horizon, label
+    cdef object _number, _modes, _collective, _steps
     cdef list _waiting
     cdef Py_ssize_t _unfinished
 

@@ -14,6 +14,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from commlib.arrays import modes
 from commlib.core.gpu_order import OPEN_ENDED
 from commlib.core.state import DONE, FAILED, TRANSFERRING
 from commlib.errors import CommError, PeerError
@@ -113,7 +114,9 @@ class _ThreadCall(Operation):
 
 
 class Task(Operation):
-    def __init__(self, shared: Shared, name: str, collective: Collective, blocking: bool) -> None:
+    def __init__(
+        self, shared: Shared, name: str, collective: Collective, blocking: bool, label: str | None
+    ) -> None:
         view, group = shared.view, shared.view.group
         self._number = group.collectives_started
         super().__init__(group, view.counts, name, MAX_TAG + 1 + self._number % MAX_TAG)
@@ -121,6 +124,8 @@ class Task(Operation):
         self.rank, self.size = view.rank, view.size
         self.blocking, self.repeatable = blocking, False
         self.horizon = OPEN_ENDED  # until the ranks have agreed; see gpu_order
+        self.label = label  # the user's name for the call, which the ranks must share
+        self._modes = None if blocking else modes.current()
         self._collective = collective
         self._steps = collective.exchange(self)
         self._waiting: list[Operation] | None = None
@@ -244,7 +249,14 @@ class Task(Operation):
         return f"It is waiting for {name_ranks(ranks)}. " if ranks else ""
 
     def deliver(self, waiter: bool) -> Any:
-        return self._collective.finish(waiter)
+        if self._modes is None:
+            return self._collective.finish(waiter)
+        try:
+            return modes.within(self._modes, self._collective.finish, waiter)
+        except Exception as error:
+            reraise_interrupt(error)
+            self.error = error  # for `wait`; no other rank depends on this one any more
+            return None
 
     def run(self, call: Call, seconds: float) -> Any:
         """Blocks until the collective is over. A timeout leaves the ranks out of step for good."""
@@ -258,7 +270,7 @@ class Task(Operation):
         view.check_outcome(self)
         try:
             return self.deliver(False)
-        except CommError as error:
+        except Exception as error:
             call.in_step = None if is_interrupt(error) else error
             raise
 

@@ -93,7 +93,8 @@ class GpuDestination(Destination):
     def gpu_buffer(self, index: int, may_allocate: bool) -> Span | None:
         """Gives the array's final memory, if a transfer can go straight there."""
         adapter, device, array = self._places(index)[0]
-        if device == HOST or (array is None and not may_allocate):
+        staged = self.out is not None and self.out.targets[index].staged
+        if device == HOST or staged or (array is None and not may_allocate):
             return None
         runtime = self.streams.runtime_for(adapter)
         with self.streams.on(runtime, device):
@@ -117,6 +118,19 @@ class GpuDestination(Destination):
             self.from_bundle(arrays, group, span)
         self.streams.keep(spans)
         self.streams.card.engine.check()
+
+    def fetched(self, groups: Sequence[list[int]], spans: Sequence[Span]) -> dict[int, Array]:
+        assert self.out is not None and self.out.sharing is not None
+        values = {}
+        for group, span in zip(groups, spans):
+            offset = 0
+            for index in group:
+                nbytes = self.layout.leaves[index].nbytes
+                if index in self.out.sharing.indices:
+                    self.streams.refuse_capture("an out whose arrays share memory")
+                    values[index] = self.streams.fetch(span.part(offset, nbytes)).copy()
+                offset += nbytes
+        return values
 
     def from_bundle(self, arrays: list[Any], indices: list[int], span: Span) -> None:
         """Delivers arrays that lie back to back on the GPU, and lists them in `arrays`."""
@@ -183,10 +197,14 @@ class GpuDestination(Destination):
 
 
 def destination_for(
-    layout: Layout, out: Any, streams: CallStreams, framework: str | None = None
+    layout: Layout,
+    out: Any,
+    streams: CallStreams,
+    framework: str | None = None,
+    takes_models: bool = False,
 ) -> Destination:
     """Checks `out` against a collective's or a channel's message, or raises."""
-    tree = None if out is None else match(layout, out)
+    tree = None if out is None else match(layout, out, takes_models)
     if needs_gpu(layout, tree, framework, None):
         return GpuDestination(layout, tree, framework, None, streams)
     return new_destination(layout, tree, framework, True)

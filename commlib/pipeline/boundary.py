@@ -2,54 +2,64 @@
 
 The sender numbers the tensors that want a gradient. The numbers travel beside the message, one for
 each tensor in tree order, and the gradients come back as a list, with None where none flowed.
+
+Whatever leaves is a copy. It is sent while the stage goes on, and the stage may write to the
+original: a buffer that it reuses, or a `.grad` that is a view of its input's gradient.
 """
 
 from __future__ import annotations
 
-import copy
-import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
+
+from commlib.arrays import adapter_for
+from commlib.objects.walk import leaves, mapped
 
 Slots = list[int | None]
 Gradients = list[Tensor | None]
 
 
-def _map(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
-    """Covers the containers that commlib carries, in the order that it keeps."""
-    if isinstance(tree, Tensor):
-        return function(tree)
-    if dataclasses.is_dataclass(tree) and not isinstance(tree, type | Mapping):
-        made = copy.copy(tree)
-        for field in dataclasses.fields(tree):
-            object.__setattr__(made, field.name, _map(function, getattr(tree, field.name)))
-        return made
-    if isinstance(tree, Mapping):
-        return {key: _map(function, value) for key, value in tree.items()}
-    if type(tree) is list:
-        return [_map(function, item) for item in tree]
-    if type(tree) is tuple or (isinstance(tree, tuple) and hasattr(tree, "_fields")):
-        return tuple.__new__(type(tree), [_map(function, item) for item in tree])
-    return tree
+class Root(NamedTuple):
+    """Where a backward pass starts. Unlike a tensor, it stays put if the stage reuses that."""
+
+    edge: GradientEdge
+    device: torch.device
 
 
-def leave(output: Any) -> tuple[Any, Slots, list[Tensor]]:
-    """The message to send, its tensors' slots, and the tensor that owns each slot."""
+def root_of(tensor: Tensor) -> Root:
+    return Root(get_gradient_edge(tensor), tensor.device)
+
+
+def _copy(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.detach().clone(memory_format=torch.contiguous_format)
+    adapter = adapter_for(leaf)
+    return leaf if adapter is None or adapter.immutable else leaf.copy()
+
+
+def leave(output: Any) -> tuple[Any, Slots, list[Root]]:
+    """The message to send, its tensors' slots, and the root that owns each slot."""
     slots: Slots = []
-    roots: list[Tensor] = []
-    by_identity: dict[int, int] = {}
+    roots: list[Root] = []
+    seen: dict[int, tuple[Any, Any, int | None]] = {}  # a leaf, kept alive; its copy; its slot
 
-    def number(tensor: Tensor) -> Tensor:
-        slot = by_identity.setdefault(id(tensor), len(roots)) if tensor.requires_grad else None
-        if slot == len(roots):
-            roots.append(tensor)
-        slots.append(slot)
-        return tensor
+    def number(leaf: Any) -> Any:
+        if id(leaf) not in seen:
+            wants = isinstance(leaf, Tensor) and leaf.requires_grad and torch.is_grad_enabled()
+            seen[id(leaf)] = leaf, _copy(leaf), len(roots) if wants else None
+            if wants:
+                roots.append(root_of(leaf))
+        _, copy, slot = seen[id(leaf)]
+        if isinstance(leaf, Tensor):
+            slots.append(slot)
+        return copy
 
-    return _map(number, output), slots, roots
+    return mapped(number, output), slots, roots
 
 
 class _Entry(torch.autograd.Function):
@@ -68,7 +78,7 @@ class _Entry(torch.autograd.Function):
         if grads[0] is not None:
             # Reentrant checkpoints can come here more than once.
             grad, earlier = grads[0].to_dense(), ctx.into[ctx.slot]
-            ctx.into[ctx.slot] = grad if earlier is None else earlier + grad
+            ctx.into[ctx.slot] = _copy(grad) if earlier is None else earlier + grad
         return None, None, None, None
 
 
@@ -78,23 +88,54 @@ def enter(message: Any, slots: Slots) -> tuple[Any, Gradients]:
     entered: list[Tensor] = []
     remaining = iter(slots)
 
-    def attach(tensor: Tensor) -> Tensor:
-        slot = next(remaining)
+    def attach(leaf: Any) -> Any:
+        slot = next(remaining) if isinstance(leaf, Tensor) else None
         if slot is None:
-            return tensor
+            return leaf
         if slot == len(entered):
-            anchor = torch.empty(0, device=tensor.device, requires_grad=True)
+            anchor = torch.empty(0, device=leaf.device, requires_grad=True)
             gradients.append(None)
-            entered.append(_Entry.apply(anchor, [tensor], gradients, slot))  # type: ignore[no-untyped-call]
+            entered.append(_Entry.apply(anchor, [leaf], gradients, slot))  # type: ignore[no-untyped-call]
         return entered[slot]
 
-    return _map(attach, message), gradients
+    return mapped(attach, message), gradients
 
 
-def resume(roots: list[Tensor], gradients: Gradients) -> None:
-    """Goes on with the backward pass from the gradients that the next stage sent."""
+def zero_seeds(output: Any) -> tuple[list[Root], Gradients]:
+    """Starts a backward pass that goes everywhere and adds nothing."""
+    tensors = [leaf for leaf in leaves(output) if isinstance(leaf, Tensor) and leaf.requires_grad]
+    return [root_of(each) for each in tensors], [torch.zeros_like(each) for each in tensors]
+
+
+def resume(roots: list[Root], gradients: Gradients, counts: bool) -> None:
+    """Goes on with the backward pass, of a micro-batch that `counts` or that has the weight 0."""
     flowed = [(root, grad) for root, grad in zip(roots, gradients) if grad is not None]
     if flowed:
-        torch.autograd.backward(
-            [root for root, _ in flowed], [grad.to(root.device) for root, grad in flowed]
-        )
+        edges = [root.edge for root, _ in flowed]
+        with nullcontext() if counts else _kept_finite(edges):
+            torch.autograd.backward(edges, [grad.to(root.device) for root, grad in flowed])
+
+
+@contextmanager
+def _kept_finite(edges: list[GradientEdge]) -> Iterator[None]:
+    """A mean over no tokens is NaN, and 0 times NaN is too. This makes each such product 0."""
+    nodes: set[Node] = set()
+    unvisited: list[Node | None] = [edge.node for edge in edges]
+    while unvisited:
+        node = unvisited.pop()
+        if node is not None and node not in nodes:
+            nodes.add(node)
+            unvisited += [earlier for earlier, _ in node.next_functions]
+    hooks = [node.register_hook(_finite) for node in nodes if node.next_functions]
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+def _finite(results: Gradients, _: Gradients) -> tuple[Tensor | None, ...]:
+    return tuple(
+        grad if grad is None else (grad.coalesce() if grad.is_sparse else grad).nan_to_num(0, 0, 0)
+        for grad in results
+    )

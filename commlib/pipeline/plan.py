@@ -17,6 +17,7 @@ from commlib.pipeline.grid import Grid
 @dataclass(frozen=True)
 class Plan:
     count: int
+    counts: list[int]  # each replica's
     shares: list[float]  # each micro-batch's part of the loss; over all replicas they sum to 1
     tags: list[int]
     inputs: list[Any]  # on the first stage
@@ -100,6 +101,7 @@ def settle(grid: Grid, call: str, micro_batches: Any, targets: Any, weights: Any
     first = rows[grid.replica][0]
     return Plan(
         count=first["count"],
+        counts=[row[0]["count"] for row in rows],
         shares=[weight / total for weight in everyone[grid.replica]],
         tags=first["tags"],
         inputs=inputs,

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from commlib import Communicator, MismatchError, UsageError
-from commlib.pipeline import plan, schedules, tags
+from commlib.eager import eager
+from commlib.pipeline import plan, schedules, shards, tags
 from commlib.pipeline.grid import Grid
 from commlib.pipeline.parameters import Parameters
 from commlib.pipeline.run import Run
@@ -22,6 +23,7 @@ def _own_loss(output: Any, *targets: Any) -> Any:
     return output
 
 
+@eager
 class Runner:
     """Runs micro-batches through a pipeline whose stages are `comm`'s ranks, in order.
 
@@ -52,6 +54,8 @@ class Runner:
         self._module, self._schedule = module, schedule
         self._loss = _own_loss if loss is None else loss
         offer = None
+        place = (comm.rank, comm.world_size), shards.own_rank()
+        places = grid.replicas.all_gather(place) if grid.replicas else []
         with grid.guard("the arguments of Runner"):
             if not isinstance(module, nn.Module):
                 raise UsageError(f"module must be a torch.nn.Module, not a {type(module).__name__}")
@@ -73,28 +77,37 @@ class Runner:
                     f"schedule must be one of {schedules.NAMES}, not {schedule!r}. "
                     "For forward passes alone, call forward or evaluate."
                 )
-            self._parameters = Parameters(grid, module, tied)
-            offer = {
-                "schedule": schedule,
-                "place": (grid.replica, grid.replicas.world_size if grid.replicas else 1),
-                "tag": tags.for_new_run()[0],
-                **self._parameters.description(),
-            }
-        stages = grid.replicas.all_gather((comm.rank, comm.world_size)) if grid.replicas else []
-        with grid.guard("the arguments of Runner"):
+            stages = [stage for stage, _ in places]
             if len(set(stages)) > 1:
                 raise MismatchError(
                     "replicas must join ranks that hold the same stage, but theirs are "
                     f"{', '.join(f'{stage} of {count}' for stage, count in stages)}. Pass two "
                     'axes of one mesh, as in Runner(mesh["pp"], ..., replicas=mesh["dp"]).'
                 )
+            self._parameters = Parameters(grid, module, tied, {rank for _, rank in places})
+            offer = {
+                "schedule": schedule,
+                "place": (grid.replica, grid.replicas.world_size if grid.replicas else 1),
+                "tag": tags.for_new_run()[0],
+                **self._parameters.description(),
+            }
         rows = grid.agree("Runner", offer)
         if any(len({each["place"] for each in row}) > 1 for row in rows):
             raise MismatchError("every stage must pass the same axis of one mesh as replicas")
         if len(names := sorted({each["schedule"] for row in rows for each in row})) > 1:
             raise MismatchError(f"every stage must pass one schedule, not {' and '.join(names)}")
         Parameters.check(rows)
-        self._parameters.make_equal(rows[grid.replica][0]["tag"])
+        self._in_lockstep = any(each["fsdp"] for row in rows for each in row)
+        self._parameters.make_equal(rows[grid.replica])
+
+    def _settle(self, call: str, micro_batches: Any, targets: Any, weights: Any) -> plan.Plan:
+        settled = plan.settle(self._grid, call, micro_batches, targets, weights)
+        if self._in_lockstep and len(set(settled.counts)) > 1:
+            raise UsageError(
+                f"the replicas have {settled.counts} micro-batches, but FSDP needs all of them in "
+                "every pass. Fill up with micro-batches of weight 0."
+            )
+        return settled
 
     def step(
         self,
@@ -108,7 +121,7 @@ class Runner:
         token counts for a mean over tokens. Only the first stage needs to pass anything.
         `targets` and `weights` may come from the last stage instead.
         """
-        settled = plan.settle(self._grid, "step", micro_batches, targets, weights)
+        settled = self._settle("step", micro_batches, targets, weights)
         with self._parameters.fresh_gradients():
             loss = self._mean_loss(settled, self._schedule)
             self._parameters.sum_gradients(settled.tags[-1])
@@ -121,13 +134,13 @@ class Runner:
         weights: Iterable[SupportsFloat] | None = None,
     ) -> Tensor:
         """The loss that `step` would give, from forward passes alone."""
-        settled = plan.settle(self._grid, "evaluate", micro_batches, targets, weights)
+        settled = self._settle("evaluate", micro_batches, targets, weights)
         with torch.no_grad():
             return self._mean_loss(settled, None)
 
     def forward(self, micro_batches: Iterable[Any] | None = None) -> list[Any] | None:
         """Forward passes alone. Gives the outputs on the last stage, and None on the others."""
-        settled = plan.settle(self._grid, "forward", micro_batches, None, None)
+        settled = self._settle("forward", micro_batches, None, None)
         run = Run(self._grid, self._module, settled, None, None)
         with torch.no_grad():
             run.finish()
@@ -137,8 +150,14 @@ class Runner:
     def _mean_loss(self, settled: plan.Plan, schedule: str | None) -> Tensor:
         run = Run(self._grid, self._module, settled, schedule, self._loss)
         run.finish()
-        rows = self._grid.agree("step" if schedule else "evaluate", run.loss)
-        return torch.stack([row[-1] for row in rows if row[-1] is not None]).sum()
+        rows = self._grid.agree("step" if schedule else "evaluate", (run.loss, run.differentiable))
+        losses, differentiable = zip(*(row[-1] for row in rows))
+        if schedule and not any(differentiable):
+            raise UsageError(
+                "the pipeline returned nothing differentiable: no micro-batch's loss has a "
+                "gradient. Look for detach or a frozen model, or call evaluate in place of step."
+            )
+        return torch.stack([loss for loss in losses if loss is not None]).sum()
 
     def grad_norm(self) -> Tensor:
         """The 2-norm of the whole model's gradient. A tied weight counts once."""
@@ -150,5 +169,5 @@ class Runner:
             if not (isinstance(max_norm, Real) and max_norm >= 0):
                 raise UsageError(f"max_norm must be a number of at least 0, not {max_norm!r}")
         norm = self.grad_norm()
-        nn.utils.clip_grads_with_norm_(list(self._module.parameters()), max_norm, norm)
+        self._parameters.scale((float(max_norm) / (norm + 1e-6)).clamp(max=1))
         return norm

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, TypedDict, Unpack
 
 from commlib import Communicator, UsageError
+from commlib.eager import eager
 from commlib.pipeline import tags
 
 
@@ -71,6 +72,7 @@ class Stage:
         """Sends to the previous stage while receiving from the next one."""
         return self._exchange(obj, self._previous, self._next, options)
 
+    @eager
     def _exchange(self, obj: Any, dst: int | None, src: int | None, options: _Options) -> Any:
         # Checked here so that the ends, and a pipeline of one, refuse what other stages would.
         if unknown := options.keys() - _Options.__optional_keys__:

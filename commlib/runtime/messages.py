@@ -127,7 +127,11 @@ def sendrecv(call: Call, arguments: tuple[Any, ...]) -> Any:
         if NOTHING_TRANSFERRED not in first and HAS_FAILED not in first:
             first = f"{first.rstrip('. ')}. {send.outcome()} {receive.outcome()}"
         raise type(error)(first + newline + rest) from None
-    return receive.deliver(False)
+    try:
+        return receive.deliver(False)
+    except CommError as error:
+        reraise_interrupt(error)
+        raise type(error)(f"{error} {send.outcome()}") from None
 
 
 def _finish_exchange(call: Call, view: GroupView, both: _Exchange, seconds: float) -> None:

@@ -17,7 +17,7 @@ cdef set _WITHOUT_GPU
 cdef class Receive(Operation):
     cdef readonly GroupView view
     cdef bint from_any, wrote_out
-    cdef public object out, framework, device, streams, avoid
+    cdef public object out, framework, device, streams, avoid, modes
     cdef public Destination agreed
 
     cpdef set_up_receive(self, GroupView view, str name, Peer peer, long long tag, bint blocking)
@@ -32,6 +32,7 @@ cdef class Receive(Operation):
     cpdef Destination destination_for(self, Layout layout, bint may_block)
     @cython.locals(message=Message, destination=Destination, room=Room)
     cpdef deliver(self, bint waiter)
+    cpdef _unpack(self, Message message, Destination destination, Room room)
     cpdef release(self)
 
 

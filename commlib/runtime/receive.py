@@ -7,17 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from commlib.arrays import FRAMEWORKS, WITHOUT_GPU, parse_device
+from commlib.arrays import FRAMEWORKS, WITHOUT_GPU, modes, parse_device
 from commlib.arrays.memory import AddressRanges
 from commlib.core.state import CANCELLED, DONE, FAILED, MATCHED, Message, Peer
-from commlib.errors import CommError, ProtocolError, UsageError
+from commlib.errors import CommError, MismatchError, ProtocolError, UsageError
 from commlib.interrupts import reraise_interrupt
 from commlib.runtime.engine import local_failure
-from commlib.runtime.operation import IN, Call, Operation, Room, note_outcome
+from commlib.runtime.operation import IN, Call, Operation, Room, current_call, note_outcome
 from commlib.runtime.view import GroupView
 from commlib.wire import out_tree, unpacking
 from commlib.wire.layout import Layout, WouldImport
 from commlib.wire.out_tree import runs_users_code
+from commlib.wire.sharing import Conflict
 from commlib.wire.unpacking import Destination, read_layout, read_scalars, with_specs
 
 _MODULES, _WITHOUT_GPU = modules, WITHOUT_GPU  # typed, once compiled
@@ -46,6 +47,7 @@ class Receive(Operation):
         self.agreed: Destination | None = None  # a channel's, which is checked beforehand
         self.avoid: AddressRanges | None = None  # memory in which no payload may land
         self.wrote_out = False
+        self.modes: modes.Modes | None = None  # the caller's, if it may finish elsewhere
 
     def set_options(self, out: Any, framework: str | None, device: object) -> None:
         self.out = out
@@ -56,8 +58,10 @@ class Receive(Operation):
                 raise UsageError(f"framework must be one of {list(FRAMEWORKS)}, not {framework!r}")
             self.framework = framework
             self.device = None if device is None else parse_device(device)
-        if out is not None and not self.blocking:
-            self.fills_out = self.observed = True
+        if not self.blocking:
+            self.modes = modes.current()
+            if out is not None:
+                self.fills_out = self.observed = True
         self.note_streams(self.name)
 
     def note_streams(self, name: str) -> None:
@@ -87,7 +91,12 @@ class Receive(Operation):
         if engine.core.failure is not None and (message.parts or engine.driver.torn):
             return  # but a whole message that came before the failure is still good
         try:
-            self.examine(message, may_block)
+            if self.modes is None:
+                self.examine(message, may_block)
+            else:
+                modes.within(self.modes, self.examine, message, may_block)
+                if self.modes[1] is None and "jax" in _MODULES:  # it must deliver as it checked
+                    self.modes = self.modes[0], modes.current()[1]
         except WouldImport:
             self.slow = True
         except Exception as error:
@@ -135,7 +144,8 @@ class Receive(Operation):
             error.add_note(f"commlib: {self}: {self.name} raised this. {waiting}.")
             return error
         how = "" if self.out is None else "; receive it without out="
-        return type(error)(f"{self}: {error}. {waiting}{how}.")
+        kind = MismatchError if isinstance(error, Conflict) else type(error)
+        return kind(f"{self}: {error}. {waiting}{how}.")
 
     def deliver(self, waiter: bool) -> Any:
         message, destination = self.message, self.destination
@@ -145,12 +155,40 @@ class Receive(Operation):
             choice = self.view.choice if waiter else None
             slot = None if room is None else room.slot
             self.view.engine.gpu.before_delivery(destination, slot, choice)
+        try:
+            if self.modes is None:
+                result = self._unpack(message, destination, room)
+            else:
+                result = modes.within(self.modes, self._unpack, message, destination, room)
+        except Exception as error:
+            reraise_interrupt(error)
+            self._refuse_late(error)
+            return None
+        return (self.group.rank_of(message.peer.rank), result) if self.from_any else result
+
+    def _unpack(self, message: Message, destination: Destination, room: Room | None) -> Any:
+        assert self.scalars is not None
         self.wrote_out = True
         if room is None:
-            result = destination.deliver(message.envelope, self.scalars, (), ())
-        else:
-            result = destination.deliver(message.envelope, self.scalars, room.host, room.spans)
-        return (self.group.rank_of(message.peer.rank), result) if self.from_any else result
+            return destination.deliver(message.envelope, self.scalars, (), ())
+        return destination.deliver(message.envelope, self.scalars, room.host, room.spans)
+
+    def _refuse_late(self, error: Exception) -> None:
+        """Puts back a message whose values do not fit `out`, or that a `from_tree` has refused.
+
+        A request keeps the error for `wait`, as this may be the background thread.
+        """
+        call, engine = current_call(), self.view.engine
+        if call is None or engine.core.failure is not None or engine.holds_lock():
+            raise error
+        self.wrote_out = not isinstance(error, Conflict)
+        assert self.layout is not None
+        refusal = error if self.layout.gpu_sizes else self._refusal(error)
+        self.put_back(call, refusal)
+        if self.modes is None or self.error is None:
+            if refusal is error:
+                raise error
+            raise refusal from None
 
     def release(self) -> None:
         self.message = self.destination = self.scalars = self.streams = self.out = None
@@ -173,11 +211,13 @@ class Receive(Operation):
         if self.layout.gpu_sizes:
             engine.fail(local_failure(engine.rank, self.name, error))
         elif engine.core.failure is None:
+            was_claimed = engine.claims.get(self) is call
             engine.claim(call, self)
             if room is not None and room.owner is not None:
                 self._copy_out_of_place(room, error)
             engine.put_back(self, error)
-            del engine.claims[self]
+            if not was_claimed:
+                del engine.claims[self]
         call.critical = critical
 
     def _copy_out_of_place(self, room: Room, error: BaseException) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterable
 from time import monotonic
 from typing import Any
 
+from commlib.eager import eager
 from commlib.errors import UsageError
 from commlib.runtime import waiting
 from commlib.runtime.guard import guarded
@@ -13,6 +14,7 @@ from commlib.runtime.operation import Operation
 from commlib.runtime.view import GroupView
 
 
+@eager
 class Request:
     """A send, receive or reduction in progress. It completes even if it is dropped."""
 
@@ -21,7 +23,11 @@ class Request:
 
     def wait(self, timeout: float | None = None) -> Any:
         """Gives the message, or None for a send. It may be repeated, also after a timeout."""
-        return guarded(waiting.wait, (self._pair, timeout))
+        return self._present(guarded(waiting.wait, (self._pair, timeout)))
+
+    def _present(self, result: Any) -> Any:
+        """Turns the operation's result into the caller's, the same one each time."""
+        return result
 
     def done(self) -> bool:
         """Says whether `wait` would return at once. Raises if the operation has failed."""
@@ -57,11 +63,15 @@ def _listed(requests: Iterable[Request]) -> list[Request]:
     return checked
 
 
+@eager
 def wait_all(requests: Iterable[Request], timeout: float | None = None) -> list[Any]:
     """Gives each request's result, in order. The timeout covers them all."""
-    return guarded(waiting.wait_all, ([request._pair for request in _listed(requests)], timeout))
+    listed = _listed(requests)
+    results = guarded(waiting.wait_all, ([request._pair for request in listed], timeout))
+    return [request._present(result) for request, result in zip(listed, results)]
 
 
+@eager
 def wait_any(
     requests: Iterable[Request], timeout: float | None = None
 ) -> tuple[list[Request], list[Request]]:

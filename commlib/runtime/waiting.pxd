@@ -4,6 +4,7 @@ from commlib.runtime.engine cimport Engine
 from commlib.runtime.operation cimport Call, Operation
 from commlib.runtime.view cimport GroupView
 
+cdef _collect(Call call, GroupView view, Operation operation)
 cdef _result(Call call, GroupView view, Operation operation)
 cdef bint _is_over(Engine engine, Operation operation)
 

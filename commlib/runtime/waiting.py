@@ -18,10 +18,17 @@ _MOST_SCANS, _MOST_QUIET_SCANS = 24, 8
 Pair = tuple[GroupView, Operation]
 
 
-def _result(call: Call, view: GroupView, operation: Operation) -> Any:
+def _collect(call: Call, view: GroupView, operation: Operation) -> Any:
     view.check_outcome(operation)
     result = view.engine.collect(call, operation)
     operation.release()
+    return result
+
+
+def _result(call: Call, view: GroupView, operation: Operation) -> Any:
+    result = _collect(call, view, operation)
+    if operation.error is not None:  # delivering it has failed
+        raise operation.error
     return result
 
 
@@ -41,7 +48,7 @@ def done(call: Call, arguments: Pair) -> bool:
         engine.backend.idle(0)
     if not _is_over(engine, operation):
         return False
-    if operation.state is not CANCELLED:
+    if operation.state is not CANCELLED or operation.collected:
         _result(call, view, operation)
     return True
 
@@ -134,6 +141,6 @@ def wait_any(call: Call, arguments: tuple[list[Pair], Any, float]) -> list[bool]
     over = []
     for view, operation in pairs:
         over.append(_is_over(view.engine, operation))
-        if over[-1] and operation.state is DONE:
-            _result(call, view, operation)  # so that `out` is filled
+        if over[-1] and operation.state is DONE and operation.error is None:
+            _collect(call, view, operation)  # so that `out` is filled
     return over

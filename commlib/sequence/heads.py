@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from commlib import UsageError
 from commlib.autograd.agreement import refusing_together, require_same
+from commlib.eager import eager
 from commlib.sequence.frameworks import checked_dim, cut, extended, require_torch
 from commlib.sequence.layout import Layout, comm_of, head_ranges, own_tokens
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
+@eager
 def to_heads(
     layout: Layout, q: Tensor, *others: Tensor, seq_dim: int = 2, heads_dim: int = 1
 ) -> tuple[Tensor, ...]:
@@ -59,6 +61,7 @@ def to_heads(
     )
 
 
+@eager
 def to_sequence(
     layout: Layout, x: Tensor, *, seq_dim: int = 2, heads_dim: int = 1, pad: complex | None = None
 ) -> Tensor:
@@ -93,6 +96,7 @@ def wrap_attention(
     The default axes are those of torch's scaled_dot_product_attention.
     """
 
+    @eager
     def attend(
         layout: Layout, q: Tensor, k: Tensor, v: Tensor, /, *args: Any, **options: Any
     ) -> Tensor:

@@ -14,6 +14,7 @@ import numpy as np
 
 from commlib import UsageError
 from commlib.autograd.agreement import refusing_together, require_same
+from commlib.eager import eager
 from commlib.sequence.frameworks import framework_of, on_host, require_torch
 from commlib.sequence.layout import Layout, blocks, comm_of, own_tokens
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
+@eager
 class ImageExchange:
     """The plan for one batch. All ranks make it together, from the same arguments.
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from commlib import Communicator, UsageError, autograd
 from commlib.autograd.agreement import refusing_together, require_same
+from commlib.eager import eager
 from commlib.sequence.frameworks import (
     arange,
     checked_dim,
@@ -29,6 +30,7 @@ class Layout:
     tokens, which may be none, or is padded to `padded_length`. Every call takes both kinds.
     """
 
+    @eager
     def __init__(self, comm: Communicator, length: int) -> None:
         with refusing_together(comm):
             length = whole_number(length, "length")
@@ -65,6 +67,7 @@ class Layout:
         """This rank's shard without its padding, which may be all of it."""
         return own_tokens(self, x, dim, "x")
 
+    @eager
     def gather(self, x: Any, dim: int = 1) -> Any:
         """The whole sequence, without padding, on every rank.
 

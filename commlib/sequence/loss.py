@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from commlib import Communicator, UsageError
 from commlib.autograd.agreement import refusing_together
+from commlib.eager import eager
 from commlib.sequence.frameworks import require_torch
 from commlib.sequence.layout import Layout, comm_of, own_tokens
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
+@eager
 def token_mean(
     layout: Layout,
     losses: Tensor,

@@ -15,6 +15,7 @@ from typing import Any
 from commlib.arrays import HOST, OWN_GPU, parse_device
 from commlib.communicator import Communicator
 from commlib.config import Config, ConfigSource, resolve
+from commlib.eager import eager
 from commlib.errors import CommError, ConfigError, PeerError
 from commlib.gpu.hooks import Gpu
 from commlib.protocol import Job, P2PBackend
@@ -30,6 +31,7 @@ from commlib.start.launch import Launch
 _starts = count()
 
 
+@eager
 def init(
     backend: str | None = None, *, config: ConfigSource | None = None, **options: Any
 ) -> Communicator:
@@ -53,6 +55,7 @@ def init(
     return comm
 
 
+@eager
 def wrap(group: object, **options: Any) -> Communicator:
     """Embeds commlib in an mpi4py communicator or a torch process group. All its members call it.
 

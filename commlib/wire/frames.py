@@ -15,7 +15,7 @@ from commlib.protocol import LANES
 from commlib.wire.layout import VAST
 from commlib.wire.scalars import DECODE_ERRORS, encode, unreadable
 
-VERSION = 2
+VERSION = 3
 FRAME_BYTES = 256 << 10  # the rest of a longer frame travels on the overflow lane
 HELLO_BYTES = 32 << 10
 MAX_REASON = 4000  # characters, so that a goodbye always fits in a hello

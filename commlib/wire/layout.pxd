@@ -69,7 +69,7 @@ cdef class _Reader:
     cdef int byte(self) except -1
     @cython.locals(number=cython.longlong, byte=cython.longlong, shift=int)
     cdef long long number(self)
-    @cython.locals(place=int, code=int, length=int)
+    @cython.locals(place=int, code=int, length=cython.longlong)
     cdef Format format(self, bint may_import)
     @cython.locals(format=Format, dims=int, nbytes=cython.longlong, length=cython.longlong, empty=bint)
     cdef Leaf leaf(self, bint may_import)

@@ -12,10 +12,10 @@ from typing import Any
 from commlib import primitives
 from commlib.arrays import FRAMEWORKS
 from commlib.arrays.adapter import Adapter, Spec
-from commlib.arrays.dtypes import BY_NAME, NUMERIC, Array, dtype_named
+from commlib.arrays.dtypes import BY_NAME, MAX_NAME, NUMERIC, Array, dtype_named
 from commlib.errors import ProtocolError, UsageError
 from commlib.wire import outline as outlines
-from commlib.wire.outline import Outline, paths
+from commlib.wire.outline import Outline, paths, same_but_bare
 from commlib.wire.scalars import DECODE_ERRORS, unreadable
 
 SMALL = 64 << 10  # arrays up to this size are packed together; larger ones travel on their own
@@ -48,7 +48,10 @@ class Format:
         if name in NUMERIC:
             self.code = bytes([place, NUMERIC.index(name)])
         else:
-            self.code = bytes([place, _SPELLED_OUT, len(name)]) + name.encode()
+            text = name.encode()
+            start = bytearray([place, _SPELLED_OUT]) + bytes(_number_bytes(len(text)))
+            _write_number(start, 2, len(text))
+            self.code = bytes(start) + text
         # Makes a host array of this format from NumPy's, once that is known always to work.
         self.wrap: Callable[[Array], Any] | None = None
 
@@ -148,8 +151,9 @@ class Layout:
         self.gpu_sizes = [sum([leaves[i].nbytes for i in group]) for group in self.gpu_groups]
 
     def equals(self, other: Layout) -> bool:
-        """True if the two have the same header."""
-        if self.encoded_tree != other.encoded_tree or self.direct != other.direct:
+        """True if the two have the same header, but that one may lack state dicts' metadata."""
+        own, theirs = self.encoded_tree, other.encoded_tree
+        if self.direct != other.direct or (own != theirs and not same_but_bare(own, theirs)):
             return False
         for index, leaf in enumerate(self.leaves):
             twin = other.leaves[index]
@@ -164,6 +168,11 @@ class Layout:
 
     def path_of(self, index: int, root: str) -> str:
         return next(path for path, node in paths(self.outline().tree, root) if node == index)
+
+    def first_paths(self, root: str) -> dict[int, str]:
+        """Gives each array the least of its paths, which the order of a dict does not change."""
+        ordered = sorted(paths(self.outline().tree, root), reverse=True)
+        return {index: path for path, index in ordered}
 
     def header(self) -> bytes:
         header = primitives.new_buffer(self.header_bytes)
@@ -235,7 +244,9 @@ class _Reader:
         if found is not None:
             return found
         if code == _SPELLED_OUT:
-            length = self.byte()
+            length = self.number()
+            if length > min(MAX_NAME, len(self.header) - self.position):
+                raise ValueError("a dtype's name is too long")
             self.position += length
             name = self.header[self.position - length : self.position].decode()
         else:

@@ -11,6 +11,7 @@ cdef object _NUMPY, _NONE
 cdef class Target:
     cdef readonly object adapter, array, data, tied
     cdef readonly bint on_gpu
+    cdef public bint staged
 
     cdef Target set_up(self, adapter, array, bint on_gpu, data)
     cpdef memory(self, Leaf leaf)
@@ -19,13 +20,16 @@ cdef class Target:
 
 @cython.final
 cdef class OutTree:
-    cdef readonly object root
+    cdef readonly object root, sharing, replacements
     cdef readonly list targets
     cdef readonly bint on_gpu
     cdef Layout _layout
     cdef dict _claimed
 
-    cdef OutTree set_up(self, Layout layout, out)
+    @cython.locals(target=Target)
+    cdef OutTree set_up(self, Layout layout, out, bint takes_models)
+    @cython.locals(target=Target, t=Target)
+    cdef bint _are_plainly_apart(self)
     @cython.locals(position=Py_ssize_t)
     cdef _visit(self, node, value)
     @cython.locals(leaf=Leaf, first=Target)
@@ -34,6 +38,6 @@ cdef class OutTree:
 
 
 @cython.locals(tree=OutTree)
-cpdef OutTree match(Layout layout, out)
+cpdef OutTree match(Layout layout, out, bint takes_models=*)
 @cython.locals(target=Target, flat=bint)
 cdef Target _target_for(Leaf leaf, value)

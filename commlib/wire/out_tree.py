@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, MutableMapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from numpy import ndarray
@@ -11,22 +11,17 @@ from commlib import primitives
 from commlib.arrays import ADAPTERS, adapter_for, adapter_named
 from commlib.arrays.adapter import Adapter, show
 from commlib.arrays.dtypes import Array
-from commlib.errors import CommError, MismatchError, UnsupportedType, UsageError
-from commlib.wire import classes
+from commlib.arrays.memory import allocate
+from commlib.errors import UnsupportedType, UsageError
 from commlib.wire.layout import SMALL, Layout, Leaf
-from commlib.wire.outline import MAX_DEPTH, Branch, ClassNode, DictNode, Node, steps
+from commlib.wire.out_containers import Unfit, children_of
+from commlib.wire.outline import MAX_DEPTH, steps
 from commlib.wire.scalars import is_scalar
+from commlib.wire.sharing import Sharing, sharing_of
 
 _SMALL = SMALL  # a C number, once compiled
 _NUMPY = adapter_named("numpy")
 _NONE: Sequence[Any] = ()
-
-
-class _Unfit(Exception):
-    def __init__(self, reason: str, kind: type[CommError] = MismatchError) -> None:
-        self.reason = reason
-        self.kind = kind
-        self.path = ""
 
 
 class Target:
@@ -38,12 +33,15 @@ class Target:
         self.on_gpu = on_gpu
         self.data = data
         self.tied: Sequence[Target] = _NONE  # further arrays of `out` that get the same values
+        self.staged = False  # whether its memory is in use until the message is delivered
         return self
 
     def memory(self, leaf: Leaf) -> memoryview | None:
         """Gives the array's bytes, if a host payload can land straight in them."""
-        if self.data is not None or self.on_gpu:
-            return None if self.on_gpu else primitives.memory_of(self.data)
+        if self.on_gpu or self.staged:
+            return None
+        if self.data is not None:
+            return primitives.memory_of(self.data)
         view = self.adapter.target(self.array)
         fits = view.flags.c_contiguous and view.dtype == leaf.format.dtype
         return primitives.memory_of(view) if fits else None
@@ -59,35 +57,51 @@ class Target:
 class OutTree:
     """Finds the array of `out` for each of a message's arrays, or raises. Changes nothing."""
 
-    def set_up(self, layout: Layout, out: Any) -> OutTree:
+    def set_up(self, layout: Layout, out: Any, takes_models: bool) -> OutTree:
         self.root = out
         self.targets: list[Target] = []
         self.on_gpu = False  # whether any target is
+        self.sharing: Sharing | None = None  # if some targets overlap
+        # The values for the arrays of `out` that cannot change, and so are replaced.
+        self.replacements: dict[int, Array] | None = {} if takes_models else None
         self._layout = layout
         self._claimed: dict[Hashable, int] | None = None
         try:
             self._visit(layout.outline().tree, out)
-        except _Unfit as unfit:
+        except Unfit as unfit:
             raise unfit.kind(f"out{unfit.path} {unfit.reason}") from None
+        if not self._are_plainly_apart():
+            self.sharing = sharing_of(layout, self.targets)
+            for target in self.targets:
+                target.staged = self.sharing is not None
         return self
+
+    def _are_plainly_apart(self) -> bool:
+        """True if the targets are contiguous and share no byte, as nearly all are."""
+        for target in self.targets:
+            if target.data is None or target.tied:
+                return False
+        return len(self.targets) < 2 or primitives.are_apart([t.data for t in self.targets])
 
     def _visit(self, node: Any, value: Any) -> None:
         if type(node) is int:
             if node >= 0:
                 self._array(node, value)
             elif not is_scalar(value):
-                raise _Unfit(f"is a {type(value).__name__} but the message holds a scalar")
+                raise Unfit(f"is a {type(value).__name__} but the message holds a scalar")
             return
-        children = _children(node, value)
+        children = children_of(node, value)
         for position, item in enumerate(node.items):
             try:
                 self._visit(item, children[position])
-            except _Unfit as unfit:
+            except Unfit as unfit:
                 unfit.path = steps(node)[position] + unfit.path
                 raise
 
     def _array(self, index: int, value: Any) -> None:
         leaf = self._layout.leaves[index]
+        if self.replacements is not None:
+            value = self._fillable(index, leaf, value)
         target = _target_for(leaf, value)
         if leaf.nbytes > _SMALL and value is not self.root and self._is_repeated(index, target):
             return
@@ -97,6 +111,17 @@ class OutTree:
         else:
             first = self.targets[index]
             first.tied = [*first.tied, target]
+
+    def _fillable(self, index: int, leaf: Leaf, value: Any) -> Any:
+        """Gives an array to fill in place of one that cannot change."""
+        adapter = adapter_for(value)
+        if adapter is None or not adapter.immutable:
+            return value
+        _check_spec(leaf, adapter, value)
+        if (reason := adapter.holds(leaf.format.name)) is not None:
+            raise Unfit(f"cannot be replaced exactly: {reason}", UnsupportedType)
+        assert self.replacements is not None
+        return self.replacements.setdefault(index, allocate(leaf.shape, leaf.format.dtype, True))
 
     def _is_repeated(self, index: int, target: Target) -> bool:
         """True if the array is tied on both sides, and so has its target already."""
@@ -109,13 +134,14 @@ class OutTree:
             return False
         if self._claimed[identity] != index:
             other = self._layout.path_of(self._claimed[identity], "out")
-            raise _Unfit(f"is tied to {other}, but the message holds two separate arrays")
+            raise Unfit(f"is tied to {other}, but the message holds two separate arrays")
         return True
 
 
-def match(layout: Layout, out: Any) -> OutTree:
+def match(layout: Layout, out: Any, takes_models: bool = False) -> OutTree:
+    """With `takes_models`, a JAX array in `out` says where to put a new one."""
     tree = OutTree.__new__(OutTree)
-    return tree.set_up(layout, out)
+    return tree.set_up(layout, out, takes_models)
 
 
 def _target_for(leaf: Leaf, value: Any) -> Target:
@@ -125,20 +151,26 @@ def _target_for(leaf: Leaf, value: Any) -> Target:
         return target.set_up(_NUMPY, value, False, value)
     adapter = adapter_for(value)
     if adapter is None:
-        raise _Unfit(f"is a {type(value).__name__} but the message holds {show(leaf.spec)}")
+        raise Unfit(f"is a {type(value).__name__} but the message holds {show(leaf.spec)}")
     if (plain := adapter.plain(value)) is not None:
         name, shape, data = plain
         if name == leaf.format.name and shape == leaf.shape and not data.readonly:
             return target.set_up(adapter, value, False, data)
+    on_gpu = _check_spec(leaf, adapter, value)
+    if (reason := adapter.unwritable(value)) is not None:
+        raise Unfit(f"is {reason}", UsageError)
+    return target.set_up(adapter, value, on_gpu, None)
+
+
+def _check_spec(leaf: Leaf, adapter: Adapter, value: Any) -> bool:
+    """Raises unless the array has the leaf's dtype and shape. True if it is on a GPU."""
     try:
         own = adapter.describe(value)
     except UnsupportedType as error:
-        raise _Unfit(f"is {error}", UnsupportedType) from None
+        raise Unfit(f"is {error}", UnsupportedType) from None
     if own[1] != leaf.format.name or own[2] != leaf.shape:
-        raise _Unfit(f"is {show(own)} but the message holds {show(leaf.spec)}")
-    if (reason := adapter.unwritable(value)) is not None:
-        raise _Unfit(f"is {reason}", UsageError)
-    return target.set_up(adapter, value, own[3], None)
+        raise Unfit(f"is {show(own)} but the message holds {show(leaf.spec)}")
+    return own[3]
 
 
 def runs_users_code(out: Any, depth: int = 0) -> bool:
@@ -148,52 +180,3 @@ def runs_users_code(out: Any, depth: int = 0) -> bool:
         children = out.values() if kind is dict else out
         return depth > MAX_DEPTH or any(runs_users_code(child, depth + 1) for child in children)
     return not (kind is ndarray or kind in ADAPTERS or is_scalar(out))
-
-
-def _children(node: Branch, value: Any) -> Any:
-    kind = type(value).__name__
-    if isinstance(node, DictNode):
-        if type(value) is not dict and not isinstance(value, Mapping):
-            raise _Unfit(f"is a {kind} but the message holds a dict")
-        if len(value) != len(node.keys) or not all(map(value.__contains__, node.keys)):
-            keys = set(node.keys)
-            differences = (
-                ("lacks the message's keys", [key for key in node.keys if key not in value]),
-                ("has the extra keys", [key for key in value if key not in keys]),
-            )
-            raise _Unfit(" and ".join(f"{what} {some[:8]}" for what, some in differences if some))
-        mutable = type(value) is dict or isinstance(value, MutableMapping)
-        if not mutable and any(map(_replaced, node.items)):
-            raise _Unfit(f"is a {kind}, whose scalars cannot be replaced", UsageError)
-        return [value[key] for key in node.keys]
-    if isinstance(node, ClassNode):
-        entry = classes.BY_CLASS.get(type(value))
-        if entry is None or entry.name != node.name:
-            raise _Unfit(f"is a {kind} but the message holds a {node.name}")
-        return [getattr(value, field) for field in node.fields]
-    if type(value) not in (list, tuple):
-        raise _Unfit(f"is a {kind} but the message holds a sequence of {len(node.items)}")
-    if len(value) != len(node.items):
-        raise _Unfit(f"has {len(value)} items but the message holds {len(node.items)}")
-    return value
-
-
-def _replaced(node: Node) -> bool:
-    return node < 0 if isinstance(node, int) else any(map(_replaced, node.items))
-
-
-def refill(node: Node, out: Any, scalars: list[Any]) -> Any:
-    """Puts the message's scalars into a matched `out`. Only tuples that hold some are rebuilt."""
-    if isinstance(node, int):
-        return out if node >= 0 else scalars[~node]
-    old = _children(node, out)
-    new = [refill(item, child, scalars) for item, child in zip(node.items, old)]
-    changed = [i for i, (a, b) in enumerate(zip(old, new)) if a is not b]
-    if changed and isinstance(out, tuple):
-        return tuple.__new__(type(out), new)
-    for i in changed:
-        if isinstance(node, ClassNode):
-            object.__setattr__(out, node.fields[i], new[i])
-        else:
-            out[node.keys[i] if isinstance(node, DictNode) else i] = new[i]
-    return out

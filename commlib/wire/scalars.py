@@ -6,18 +6,16 @@ import struct
 from typing import Any
 
 import msgspec
-import numpy as np
-from msgspec.msgpack import Ext
 
 from commlib import primitives
-from commlib.arrays.dtypes import dtype_named, name_of
-from commlib.errors import ProtocolError
+from commlib.errors import ProtocolError, UnsupportedType
 from commlib.interrupts import reraise_interrupt
 from commlib.protocol import Bytes
+from commlib.wire.values import HIGHEST, LOWEST, code_of, extension, restore
+from commlib.wire.values import encode as encode
 
 _NONE_TYPE = type(None)
-_LOWEST, _HIGHEST = -(1 << 63), (1 << 64) - 1
-_BIG_INT, _RAW_TEXT, _NUMPY = 1, 2, 3
+_LOWEST, _HIGHEST = LOWEST, HIGHEST  # not looked up by name, once compiled
 
 # What decoding bytes that are not ours can raise.
 DECODE_ERRORS = (
@@ -25,12 +23,12 @@ DECODE_ERRORS = (
     *(ValueError, TypeError, IndexError, OverflowError, RecursionError),
 )
 
-encode = msgspec.msgpack.Encoder().encode
 
-
-def unreadable(what: str, error: Exception) -> ProtocolError:
-    """Gives the error for bytes that did not decode."""
+def unreadable(what: str, error: Exception) -> Exception:
+    """Gives the error for bytes that did not decode, or that name what this rank lacks."""
     reraise_interrupt(error)
+    if isinstance(error, UnsupportedType):
+        return error
     return ProtocolError(f"{what} cannot be read: {error}")
 
 
@@ -40,38 +38,17 @@ def is_plain(kind: type) -> bool:
 
 
 def portable(value: Any) -> Any:
-    """Gives a scalar in a form that MessagePack keeps exactly."""
+    """Gives a scalar in a form that MessagePack keeps exactly, or raises UnsupportedType."""
     kind = type(value)
     if kind is int:
-        if not _LOWEST <= value <= _HIGHEST:
-            return Ext(_BIG_INT, value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True))
-    elif kind is str:
-        if not primitives.is_ascii(
-            value
-        ):  # file names may hold lone surrogates, which UTF-8 refuses
-            return Ext(_RAW_TEXT, value.encode("utf-8", "surrogatepass"))
-    elif not is_plain(kind):
-        array = np.asarray(value)
-        return Ext(_NUMPY, name_of(array.dtype).encode() + b":" + array.tobytes())
-    return value
-
-
-def restore(code: int, data: memoryview) -> Any:
-    if code == _BIG_INT:
-        return int.from_bytes(data, "little", signed=True)
-    if code == _RAW_TEXT:
-        return str(data, "utf-8", "surrogatepass")
-    if code == _NUMPY:
-        name, _, raw = bytes(data).partition(b":")
-        dtype = dtype_named(name.decode())
-        if dtype.kind == "U":
-            raw.decode("utf-32-le", "surrogatepass")  # NumPy trusts code points
-        return np.frombuffer(raw, dtype).reshape(())[()]
-    raise ValueError(f"unknown extension {code}")
+        return value if _LOWEST <= value <= _HIGHEST else extension(value)
+    if kind is str:
+        return value if primitives.is_ascii(value) else extension(value)
+    return value if is_plain(kind) else extension(value)
 
 
 def is_scalar(value: object) -> bool:
-    return is_plain(type(value)) or isinstance(value, np.generic)
+    return is_plain(type(value)) or code_of(type(value)) is not None
 
 
 _decode = msgspec.msgpack.Decoder(list, ext_hook=restore).decode

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from enum import Enum
 from itertools import islice
 from typing import Any
 
-from numpy import generic, ndarray
+from numpy import ndarray
 
 from commlib import primitives
-from commlib.arrays import adapter_for, adapter_named
+from commlib.arrays import ADAPTERS, adapter_for, adapter_named
 from commlib.arrays.adapter import Adapter, show
 from commlib.arrays.dtypes import NUMERIC, DType
 from commlib.errors import UnsupportedType, UsageError
-from commlib.wire import classes
+from commlib.objects import classes, own
+from commlib.objects.recipes import Recipe
+from commlib.objects.walk import metadata_of, with_metadata
 from commlib.wire import layout as layouts
 from commlib.wire import scalars as scalar_codec
+from commlib.wire import values as value_codec
 from commlib.wire.layout import MAX_DIMS, SMALL, Format, Layout, Leaf
 from commlib.wire.outline import (
     CLASS,
@@ -27,11 +31,19 @@ from commlib.wire.outline import (
     ClassNode,
     DictNode,
     ListNode,
+    field_step,
     index_step,
     paths,
 )
 from commlib.wire.scalars import encode, is_scalar
 
+# What a tree is taken apart for: to be built elsewhere; to fill the receivers' own objects, which
+# spares registering them; or to be reduced or joined, and built again in the caller's own classes.
+MESSAGE, FILL, REDUCE, JOIN = range(4)
+
+Make = Callable[[Any, Any], Any]  # builds a dict's or a class's node from its built items
+
+_BY_CLASS, _ADAPTERS = classes.BY_CLASS, ADAPTERS  # typed, once compiled
 _SMALL, _MAX_DIMS = SMALL, MAX_DIMS  # C numbers, once compiled
 _MAX_DEPTH, _MAX_NODES = MAX_DEPTH, MAX_NODES
 _NUMPY = adapter_named("numpy")
@@ -59,13 +71,17 @@ class _Refused(Exception):
 class Flat:
     """A message's tree and leaves. A large array that appears twice is listed once."""
 
-    def set_up(self, obj: Any, root: str) -> Flat:
+    def set_up(self, obj: Any, root: str, purpose: int) -> Flat:
         self.arrays: list[Any] = []
         self.leaves: list[Leaf] = []
         self.scalars: list[Any] = []
         self.on_gpu = False  # whether any array is
         self._seen: dict[Hashable, int] | None = None
         self._nodes = 0
+        self._purpose = purpose
+        # For each dict and class, innermost first, if the caller's own are to be built again.
+        self._makers: list[own.Maker | None] | None = [] if purpose and purpose != FILL else None
+        self.unregistered: type | None = None  # a class that only a receiver's `out` can stand for
         try:
             self.tree = self._visit(obj, 0)
         except _Refused as refused:
@@ -75,6 +91,12 @@ class Flat:
     def layout(self, direct: bool) -> Layout:
         return layouts.new_layout(self.leaves, encode(self.tree), direct)
 
+    def make(self) -> Make | None:
+        """Gives what lets `build` make one tree in the caller's own classes."""
+        if self._makers is None or not any(self._makers):
+            return None
+        return own.in_turn(self._makers)
+
     def _visit(self, value: Any, depth: int) -> Any:
         """Gives the value's node, as the tuple that encodes to it."""
         kind = type(value)
@@ -83,26 +105,60 @@ class Flat:
         if scalar_codec.is_plain(kind):
             return self._scalar(value)
         if kind is list:
-            return (LIST, self._items(value, value, depth))
+            return (LIST, self._items(value, value, depth, None))
         if kind is tuple:
-            return (TUPLE, self._items(value, value, depth))
-        if kind is not dict:
-            if (adapter := adapter_for(value)) is not None:
-                return self._array(value, adapter, depth)
-            if (entry := classes.BY_CLASS.get(kind)) is not None:
-                values = [getattr(value, field) for field in entry.fields]
-                return (CLASS, self._items(value, values, depth), entry.name, entry.fields)
-            if isinstance(value, generic):
-                return self._scalar(value)
-            if not isinstance(value, Mapping):
-                raise _unsupported(kind)
+            return (TUPLE, self._items(value, value, depth, None))
+        if kind is dict:
+            return self._mapping(value, depth)
+        if kind not in _ADAPTERS or kind in _BY_CLASS:
+            if (recipe := classes.registered(kind)) is not None:
+                return self._object(value, recipe, depth)
+            if adapter_for(value) is None:
+                return self._other(value, depth)
+        adapter = _ADAPTERS[kind]
+        return self._array(adapter.settled(value), adapter, depth)
+
+    def _other(self, value: Any, depth: int) -> Any:
+        """Visits a value that is neither an array nor of a registered class."""
+        if is_scalar(value):
+            return self._scalar(value)
+        if isinstance(value, Mapping):
+            return self._mapping(value, depth)
+        recipe = classes.own_recipe(type(value)) if self._purpose else None
+        if recipe is None:
+            raise _Refused(classes.refusal(type(value)))
+        self.unregistered = self.unregistered or type(value)
+        return self._own_object(value, recipe, depth)
+
+    def _mapping(self, value: Any, depth: int) -> Any:
         keys, values = [], []
         for key, item in value.items():
             keys.append(key if type(key) is str and primitives.is_ascii(key) else _key(key, depth))
             values.append(item)
-        return (DICT, self._items(value, values, depth), keys)
+        items = self._items(value, values, depth, None)
+        if self._makers is not None:
+            self._makers.append(None if type(value) is dict else own.mapping_maker(value))
+        elif type(value) is not dict and (metadata := metadata_of(value)) is not None:
+            return (DICT, items, keys, _encoded_metadata(metadata))
+        return (DICT, items, keys)
 
-    def _items(self, container: Any, values: Any, depth: int) -> list[Any]:
+    def _object(self, value: Any, recipe: Recipe, depth: int) -> Any:
+        if self._makers is not None:
+            return self._own_object(value, classes.own_recipe(type(value)) or recipe, depth)
+        keys, values = recipe.split(value)
+        fields = recipe.fields or [str(key) for key in keys]
+        return (CLASS, self._items(value, values, depth, fields), recipe.name, fields)
+
+    def _own_object(self, value: Any, recipe: Recipe, depth: int) -> Any:
+        if self._purpose == REDUCE and not recipe.reducible:
+            raise _Refused(f"a {recipe.name}, which cannot be reduced")
+        fields, values, static, maker = own.split(recipe, value)
+        items = self._items(value, values, depth, fields)
+        if self._makers is not None:
+            self._makers.append(maker)
+        return (CLASS, items, recipe.name, fields, static)
+
+    def _items(self, container: Any, values: Any, depth: int, fields: Any) -> list[Any]:
         if depth >= _MAX_DEPTH:
             raise _Refused(f"nested more than {MAX_DEPTH} deep", UsageError)
         self._nodes += len(values)
@@ -113,15 +169,15 @@ class Flat:
             for value in values:
                 items.append(self._visit(value, depth + 1))
         except _Refused as refused:
-            refused.trail.append((id(container), _step(container, len(items))))
+            refused.trail.append((id(container), _step(container, fields, len(items))))
             raise
         return items
 
     def _scalar(self, value: Any) -> int:
         try:
             self.scalars.append(scalar_codec.portable(value))
-        except UnsupportedType:
-            raise _Refused(f"a NumPy scalar of dtype {value.dtype}, which cannot travel") from None
+        except UnsupportedType as error:
+            raise _Refused(str(error)) from None
         return -len(self.scalars)
 
     def _array(self, value: Any, adapter: Adapter, depth: int) -> int:
@@ -129,7 +185,7 @@ class Flat:
         if len(leaf.shape) > _MAX_DIMS:
             raise _Refused(f"an array of more than {MAX_DIMS} dimensions")
         index = len(self.arrays)
-        if depth and leaf.nbytes > _SMALL:
+        if depth and leaf.nbytes > _SMALL and self._purpose != JOIN:
             if self._seen is None:
                 self._seen = {}
             first = self._seen.setdefault((leaf.spec, adapter.identity(value)), index)
@@ -142,10 +198,10 @@ class Flat:
         return index
 
 
-def flatten(obj: Any, root: str = "obj") -> Flat:
+def flatten(obj: Any, root: str = "obj", purpose: int = 0) -> Flat:
     """`root` is what errors call the message."""
     flat = Flat.__new__(Flat)
-    return flat.set_up(obj, root)
+    return flat.set_up(obj, root, purpose)
 
 
 def _leaf_of(array: Any, adapter: Adapter) -> Leaf:
@@ -170,36 +226,33 @@ def _leaf_of(array: Any, adapter: Adapter) -> Leaf:
     return layouts.new_leaf(format, tuple(shape), array.nbytes)
 
 
-def _unsupported(kind: type) -> _Refused:
-    name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
-    if classes.fields_of(kind) is not None:
-        return _Refused(f"a {name}; call commlib.register on that class, on both sides")
-    return _Refused(
-        f"a {name}, which cannot travel. A message is a tree of dict, list and tuple, "
-        "with arrays, NumPy scalars, None, bool, int, float, str and bytes as leaves"
-    )
+def _encoded_metadata(metadata: Any) -> bytes:
+    try:
+        return encode(value_codec.nested(metadata))
+    except UnsupportedType as error:
+        raise _Refused(f"a dict whose _metadata holds {error}. dict(...) leaves it out") from None
 
 
 def _key(key: Any, depth: int) -> Any:
     if type(key) is tuple and depth < MAX_DEPTH:
         return [_key(part, depth + 1) for part in key]
-    if not is_scalar(key):
+    if not (is_scalar(key) or isinstance(key, Enum)):
         raise _Refused(f"a mapping with a {type(key).__name__} as a key, which cannot travel")
     try:
         return scalar_codec.portable(key)
-    except UnsupportedType:
-        raise _Refused(f"a mapping with a {key.dtype} as a key, which cannot travel") from None
+    except UnsupportedType as error:
+        raise _Refused(f"a mapping with a key that is {error}") from None
 
 
-def _step(container: Any, position: int) -> str:
-    if (entry := classes.BY_CLASS.get(type(container))) is not None:
-        return f".{entry.fields[position]}"
+def _step(container: Any, fields: list[str] | None, position: int) -> str:
+    if fields is not None:
+        return field_step(fields[position])
     if isinstance(container, Mapping):
-        return index_step(next(islice(container, position, None)))
+        return index_step(next(islice(container.keys(), position, None)))
     return index_step(position)
 
 
-def build(node: Any, arrays: list[Any], scalars: Sequence[Any]) -> Any:
+def build(node: Any, arrays: list[Any], scalars: Sequence[Any], make: Make | None) -> Any:
     """Builds the message that has this tree and these leaves."""
     kind = type(node)
     if kind is int:
@@ -208,11 +261,16 @@ def build(node: Any, arrays: list[Any], scalars: Sequence[Any]) -> Any:
     children = node.items
     if kind is DictNode:
         keys = node.keys
-        return {key: build(children[place], arrays, scalars) for place, key in enumerate(keys)}
-    items = [build(child, arrays, scalars) for child in children]
-    if kind is ClassNode:
-        return classes.look_up(node.name, node.fields).build(items)
-    return items if kind is ListNode else tuple(items)
+        made = {key: build(children[at], arrays, scalars, make) for at, key in enumerate(keys)}
+        if node.metadata is not None:
+            made = with_metadata(made, value_codec.decode(node.metadata))
+        return made if make is None else make(node, made)
+    items = [build(child, arrays, scalars, make) for child in children]
+    if kind is not ClassNode:
+        return items if kind is ListNode else tuple(items)
+    if make is not None:
+        return make(node, items)
+    return classes.look_up(node.name, node.fields).build(node.fields, items)
 
 
 def summary(layout: Layout, most: int = 4) -> str:

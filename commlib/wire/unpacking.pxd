@@ -40,7 +40,8 @@ cdef class Destination:
     cpdef from_buffer(self, Py_ssize_t index, buffer)
     @cython.locals(leaf=Leaf, target=Target)
     cpdef from_host(self, Py_ssize_t index, values, bint in_place=*)
-    cpdef assemble(self, list arrays, list scalars)
+    @cython.locals(out=OutTree)
+    cpdef assemble(self, list arrays, list scalars, make)
 
 
 @cython.locals(destination=Destination)

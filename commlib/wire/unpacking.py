@@ -13,13 +13,17 @@ from commlib.arrays.adapter import Adapter, ArraySpec
 from commlib.arrays.dtypes import BYTE, Array
 from commlib.arrays.memory import AddressRanges, allocate
 from commlib.errors import ProtocolError, UnsupportedType
+from commlib.objects import classes
+from commlib.objects.recipes import Record
 from commlib.protocol import Span
-from commlib.wire import classes, tree
 from commlib.wire import layout as layouts
 from commlib.wire import scalars as scalar_codec
+from commlib.wire import tree
 from commlib.wire.frames import Envelope
 from commlib.wire.layout import Layout, Leaf, WouldImport
-from commlib.wire.out_tree import OutTree, refill
+from commlib.wire.out_containers import refill
+from commlib.wire.out_tree import OutTree
+from commlib.wire.outline import ClassNode
 
 # Where one host payload lands. A memoryview is the memory of an array of `out`.
 HostBuffer = Array | memoryview
@@ -68,7 +72,17 @@ def with_specs(layout: Layout, scalars: list[Any]) -> Any:
         ArraySpec(shape, dtype, framework, "cuda" if on_gpu else "cpu")
         for framework, dtype, shape, on_gpu in [leaf.spec for leaf in layout.leaves]
     ]
-    return tree.build(layout.outline().tree, specs, scalars)
+    return tree.build(layout.outline().tree, specs, scalars, _unbuilt)
+
+
+def _unbuilt(node: Any, items: Any) -> Any:
+    """Gives an object's parts, where building it would hand `ArraySpec`s to the user's code."""
+    if not isinstance(node, ClassNode):
+        return items
+    recipe = classes.look_up(node.name, node.fields)
+    if isinstance(recipe, Record):
+        return recipe.build(node.fields, items)
+    return items[0] if node.fields == [""] else dict(zip(node.fields, items))
 
 
 class Destination:
@@ -84,9 +98,10 @@ class Destination:
         self.layout = layout
         self.out = out
         self.framework = framework
-        for node in self.layout.outline().classes:
-            classes.look_up(node.name, node.fields)
         if self.out is None:
+            for node in self.layout.outline().classes:
+                if node.static is None:  # the others are the caller's own to build
+                    classes.look_up(node.name, node.fields)
             for index, leaf in enumerate(self.layout.leaves):
                 if leaf.format.wrap is None or self.framework is not None:
                     self._check_new_array(index, leaf, may_import)
@@ -143,6 +158,8 @@ class Destination:
         packed, offset, position = envelope.frame, envelope.inline_start, 0
         if layout.bundled:
             packed, offset, position = host[0], 0, 1
+        if self.out is not None and self.out.sharing is not None:
+            self.out.sharing.check(self._values(packed, offset, host[position:], spans))
         arrays: list[Any] = []
         for index, leaf in enumerate(layout.leaves):
             if layout.is_packed(leaf):
@@ -155,7 +172,25 @@ class Destination:
                 position += 1
         if spans:
             self.from_spans(arrays, spans)
-        return self.assemble(arrays, scalars)
+        return self.assemble(arrays, scalars, None)
+
+    def _values(
+        self, packed: Any, offset: int, large: Sequence[HostBuffer], spans: Sequence[Span]
+    ) -> dict[int, Array]:
+        """Gives each array's bytes, from where they have arrived."""
+        layout, remaining = self.layout, iter(large)
+        values = self.fetched(layout.gpu_groups, spans)
+        for index, leaf in enumerate(layout.leaves):
+            if layout.is_packed(leaf):
+                values[index] = ndarray(leaf.nbytes, BYTE, packed, offset)
+                offset += leaf.nbytes
+            elif not layout.on_link(leaf):
+                values[index] = ndarray(leaf.nbytes, BYTE, next(remaining))
+        return values
+
+    def fetched(self, groups: Sequence[list[int]], spans: Sequence[Span]) -> dict[int, Array]:
+        """Copies to the host the bytes of the GPU payloads' arrays whose targets overlap."""
+        return {}
 
     def from_packed(self, arrays: list[Any], indices: list[int], packed: Array) -> None:
         """Delivers arrays that lie back to back in a host buffer, and lists them in `arrays`."""
@@ -206,11 +241,13 @@ class Destination:
             return self.adapter_of(leaf).wrap(values)
         return values if leaf.format.is_numpy else leaf.format.wrap(values)
 
-    def assemble(self, arrays: list[Any], scalars: list[Any]) -> Any:
-        root = self.layout.outline().tree
-        if self.out is None:
-            return tree.build(root, arrays, scalars)
-        return refill(root, self.out.root, scalars) if scalars else self.out.root
+    def assemble(self, arrays: list[Any], scalars: list[Any], make: tree.Make | None) -> Any:
+        root, out = self.layout.outline().tree, self.out
+        if out is None:
+            return tree.build(root, arrays, scalars, make)
+        if scalars or out.replacements:
+            return refill(root, out.root, scalars, out.replacements or {})
+        return out.root
 
 
 def new_destination(
