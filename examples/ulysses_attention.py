@@ -51,12 +51,16 @@ def backward(layout, model, logits, labels):
     loss = sequence.token_mean(layout, losses.view_as(labels), labels != IGNORED)
     model.zero_grad()
     loss.backward()
+    sum_gradients(layout.comm, model)
+    return loss.detach()
+
+
+def sum_gradients(comm, model):
     for parameter in model.parameters():
         if parameter.grad is None:  # unused on this rank, but the trees must match
             parameter.grad = torch.zeros_like(parameter)
     grads = [parameter.grad for parameter in model.parameters()]
-    layout.comm.all_reduce(grads, out=grads)
-    return loss.detach()
+    comm.all_reduce(grads, out=grads)
 
 
 def step(comm, model, tokens, labels, causal):

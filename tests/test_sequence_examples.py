@@ -11,6 +11,7 @@ from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
 sys.path.append(str(jobs.ROOT / "examples"))
 
+import ring_attention
 import ulysses_attention
 import vision_language
 
@@ -28,7 +29,7 @@ def one_process(model, tokens, labels, images=(), mask=None, causal=True):
     if images:
         embeddings[mask] = torch.cat([model.encode(image) for image in images])
     attention = partial(scaled_dot_product_attention, is_causal=causal)
-    logits = model(embeddings, torch.arange(37, device=tokens.device), attention)
+    logits = model(embeddings, torch.arange(tokens.shape[1], device=tokens.device), attention)
     loss = cross_entropy(logits.transpose(1, 2), labels)
     model.zero_grad()
     loss.backward()
@@ -52,6 +53,9 @@ def test_a_step_of_each_example(comm):
         for causal in (True, False):
             batch = ulysses_attention.make_batch(device)
             check_step(comm, ulysses_attention, batch, causal=causal)
+            check_step(comm, ring_attention, batch, causal=causal)
+            short = [each[:, -3:] for each in batch]  # of four ranks, one has no tokens
+            check_step(comm, ring_attention, short, causal=causal)
         check_step(comm, vision_language, vision_language.make_batch(device))
         for places in ([(1, 5, 16, 20)], []):  # fewer images than ranks, and none
             check_step(comm, vision_language, vision_language.make_batch(device, places))
@@ -62,9 +66,10 @@ def test_a_step_of_each_example(comm):
     ("example", "backend", "runs"),
     [
         (ulysses_attention, "torch", [{"causal": True}, {"causal": False}]),
+        (ring_attention, "mpi", [{"causal": True}, {"causal": False}]),
         (vision_language, "mpi", [{}]),
     ],
-    ids=["ulysses_attention", "vision_language"],
+    ids=["ulysses_attention", "ring_attention", "vision_language"],
 )
 def test_the_script_prints_one_process_losses(example, backend, runs):
     expected = []
