@@ -1,5 +1,6 @@
 """commlib.autograd against one process that computes the sum of all ranks' losses."""
 
+import asyncio
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -173,6 +174,68 @@ def test_a_ring_with_tags_out_of_order_and_a_collective_between(comm):
     assert_close(x.grad, 2 * xs[rank].grad)
 
 
+@ranks(1, 2, 3)
+def test_a_ring_of_exchanges_and_requests(comm):
+    rank, size = comm.rank, comm.world_size
+    after, before = (rank + 1) % size, (rank - 1) % size
+
+    def by_requests(y):
+        coming, going = autograd.irecv(comm, before), autograd.isend(comm, {"y": y}, after)
+        got, _ = commlib.wait_all([coming, going])
+        assert coming.wait() is got
+        return got["y"]
+
+    def by_awaiting(y):
+        async def exchange():
+            await autograd.isend(comm, y, after)
+            return await autograd.irecv(comm, before)
+
+        return asyncio.run(exchange())
+
+    for shape in (3,), (300, 100):
+        xs = inputs(comm, lambda r, shape=shape: shape)
+        ys = xs
+        for _ in range(2):
+            ys = [ys[r - 1].sin() * xs[r] for r in range(size)]
+        sum(map(loss_of, ys, range(size))).backward()
+        for shift in lambda y: autograd.sendrecv(comm, y, after, before), by_requests, by_awaiting:
+            y = x = random(rank, shape)
+            with Tape() as tape:
+                for _ in range(2):
+                    y = shift(y).sin() * x
+                tape.backward(loss_of(y, rank))
+            assert_close(y, ys[rank])
+            assert_close(x.grad, xs[rank].grad)
+
+
+@ranks(2)
+def test_requests_that_are_waited_for_out_of_order_never_or_cancelled(comm):
+    peer = 1 - comm.rank
+    xs, x = inputs(comm, lambda r: (3,)), random(comm.rank, 3)
+    sum(loss_of(xs[1 - r] - 3 * xs[1 - r] ** 2, r) for r in range(2)).backward()
+    with Tape() as tape:
+        coming = [autograd.irecv(comm, peer) for _ in range(3)]
+        assert autograd.irecv(comm, peer, tag=1).cancel()
+        for power in 1, 2, 3:
+            autograd.isend(comm, x**power, peer)
+        got = {at: coming[at].wait() for at in ((1, 0) if comm.rank else (0, 1))}
+        tape.backward(loss_of(got[0] - 3 * got[1], comm.rank))
+    assert_close(x.grad, xs[comm.rank].grad)
+
+    with torch.no_grad():
+        coming = autograd.irecv(comm, peer)
+    with Tape() as tape:
+        autograd.isend(comm, x, peer)
+        assert not coming.wait().requires_grad
+        tape.backward()
+    assert_close(x.grad, xs[comm.rank].grad)
+
+    comm.send("plain", peer)
+    with pytest.raises(commlib.MismatchError, match="not sent by commlib.autograd") as caught:
+        autograd.irecv(comm, peer).wait()
+    assert caught.value.received == "plain"
+
+
 @ranks(3)
 def test_an_unused_message_leaves_no_sender_waiting(comm):
     x = random(comm.rank, 3)
@@ -260,7 +323,7 @@ def test_a_refused_send_tells_the_receiver(comm):
     x = random(0, 3)
     for mistake, text in [
         (lambda: send(x), "must be inside `with"),
-        (lambda: send({"set": {1}}), "cannot travel"),
+        (lambda: send({"lock": object()}), "cannot travel"),
         (lambda: checkpoint(send, x, use_reentrant=True), "activation checkpointing"),
         (lambda: checkpoint(send, x, use_reentrant=False), "activation checkpointing"),
     ]:
@@ -323,7 +386,7 @@ def test_bad_input_on_one_rank_raises_on_all(comm):
         (autograd.all_reduce, {"x": x}, {"x": x[:3]}, r"\[3, 2\]"),
         (autograd.all_gather, {"obj": x, "dim": 0}, {"obj": x, "dim": 2}, "no dim=2"),
         (autograd.all_gather, {"obj": x, "dim": 0}, {"obj": x.float(), "dim": 0}, "float32"),
-        (autograd.all_gather, {"obj": x}, {"obj": {1}}, "cannot travel"),
+        (autograd.all_gather, {"obj": x}, {"obj": object()}, "cannot travel"),
         (autograd.reduce_scatter, {"x": x}, {"x": x[:3]}, r"\[3, 2\]"),
         (autograd.reduce_scatter, {"x": x}, {"x": x, "dim": 1}, "dim=1"),
         (autograd.all_to_all, {"objs": [x, x]}, {"objs": [x]}, "list of 2"),

@@ -144,7 +144,7 @@ def test_transforms_that_would_lose_a_derivative_are_refused(comm):
             lambda call: torch.func.grad(lambda x: call(x).sum())(x),
             lambda call: torch.func.vmap(call)(x[None]),
         ):
-            with pytest.raises(commlib.CommError, match="forward-mode|torch.func"):
+            with pytest.raises(commlib.CommError, match="dual tensor|torch.func"):
                 transform(call)
     for transform in jax.grad, jax.jit, jax.vmap:
         with pytest.raises(commlib.UnsupportedType, match="tracer"):

@@ -106,8 +106,8 @@ def test_any_class_travels_through_two_functions(comm):
         filled = exchange(comm, episode, out=out)
         assert filled.rewards is out.rewards and filled.source.source is Phase.TRAIN
         assert_same(out.rewards, episode.rewards)
-    joined = comm.all_gather(Episode(np.full(comm.rank + 1, comm.rank), "both"), dim=0)
-    assert (joined.rewards.tolist(), joined.source) == ([0, 1, 1], "both")
+    joined = comm.all_gather(Episode(np.full(comm.rank + 1, comm.rank), np.ones(1)), dim=0)
+    assert (joined.rewards.tolist(), joined.source.tolist()) == ([0, 1, 1], [1, 1])
 
 
 @on_two
@@ -304,7 +304,7 @@ def test_optax_state_needs_no_registering_where_each_rank_has_its_own(comm):
 
     own = state_of(comm.rank)
     assert_equal(comm.all_reduce(own), jax.tree.map(np.add, state_of(0), state_of(1)))
-    assert_equal(comm.broadcast(out=own), state_of(0))
+    assert_equal(comm.broadcast(out=state_of(comm.rank)), state_of(0))
     commlib.register(optax.EmptyState)
     commlib.register(optax.ScaleByAdamState)
     assert_equal(exchange(comm, own), state_of(1 - comm.rank))

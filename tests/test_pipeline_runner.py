@@ -14,6 +14,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
 import commlib
+from commlib import autograd
 from commlib.pipeline import Runner
 from commlib.testing import run_ranks
 
@@ -102,13 +103,13 @@ def gradient_norm(whole):
     return torch.cat([each.grad.flatten() for each in whole.parameters()]).norm()
 
 
-def check_chain(comm, stages, inputs):
+def check_chain(comm, stages, inputs, schedule="1f1b"):
     """Runs these stages, the last of which returns a loss, here and in one process."""
     whole = copy.deepcopy(nn.Sequential(*stages))
     expected = sum(whole(each) for each in inputs) / len(inputs)
     expected.backward()
     part = stages[comm.rank]
-    assert_close(Runner(comm, part).step(inputs), expected)
+    assert_close(Runner(comm, part, schedule=schedule).step(inputs), expected)
     assert_same_gradients(part, whole[comm.rank])
     return part
 
@@ -328,6 +329,84 @@ def test_what_stages_may_do_with_their_messages(comm):
     check_chain(comm, [Apply(scale), frozen, Apply(total)], inputs)
 
 
+@pytest.mark.ranks(2, backends=HOST, deadline=60, max_buffered_bytes=0)
+def test_what_is_in_flight_cannot_be_written_to(comm):
+    """With no buffer, a message is read only when the slow stage gets round to it."""
+    rows, slow = 5000, []
+
+    class Shifted(nn.Module):
+        def __init__(self):
+            super().__init__()  # torch makes the input's gradient this parameter's own
+            self.shift = nn.Parameter(random(rows, WIDTH))
+
+        def forward(self, x):
+            return (x + self.shift).square().mean()
+
+    class Reusing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.scratch = nn.Parameter(random(WIDTH)), torch.zeros(rows, WIDTH)
+
+        def forward(self, x):
+            y = x * self.weight
+            y.register_hook(lambda _: time.sleep(0.02 * (comm.rank in slow)))
+            return y, self.scratch.copy_(x), self.scratch.numpy()
+
+    def finish(message, weight):
+        time.sleep(0.02 * (comm.rank in slow))
+        return total(message[0] * message[1] * torch.from_numpy(message[2].copy()).detach(), weight)
+
+    inputs = [random(rows, WIDTH, seed=seed) for seed in range(5)]
+    for slow[:] in [0], [1]:
+        for schedule in "1f1b", "gpipe":
+            first = nn.Sequential(Reusing(), Apply(lambda m, w: m[0] * w))
+            check_chain(comm, [first, Shifted()], inputs, schedule)
+            part, weight = Apply(finish) if comm.rank else Reusing(), random(WIDTH)
+            expected = sum(total(x**3 * weight, weight) for x in inputs) / 5
+            assert_close(Runner(comm, part, schedule=schedule).step(inputs), expected)
+
+
+@pytest.mark.ranks(3, backends=HOST, deadline=60)
+def test_micro_batches_that_give_a_stage_nothing_to_differentiate(comm):
+    def see(batch, weight):
+        return {"text": batch["text"], "image": batch["image"] * weight if "image" in batch else 0}
+
+    def mix(message, weight):
+        return message["text"] + message["image"]
+
+    text_only, both = {"text": random(2, WIDTH)}, {"text": random(3, WIDTH), "image": random(WIDTH)}
+    for inputs in [both, text_only, both], [text_only, both], [text_only]:
+        for last in Apply(total), Apply(total).requires_grad_(len(inputs) == 1):
+            check_chain(comm, [Apply(see), Apply(mix), last], inputs)
+
+    runner = Runner(comm, Apply(lambda x, w: (total if comm.rank == 2 else scale)(x, w).detach()))
+    with pytest.raises(commlib.UsageError, match="nothing differentiable"):
+        runner.step([random(WIDTH)])
+
+
+@pytest.mark.ranks(4, backends=HOST, deadline=60)
+def test_a_micro_batch_of_weight_0_takes_part_in_its_stages_collectives(comm):
+    """Each replica holds one shard of every sequence, and only one shard has labels."""
+    mesh = comm.mesh(sp=2, pp=2)
+    pp, sp = mesh["pp"], mesh["sp"]
+    words, labels = torch.randint(WORDS, (2, 1, 6), generator=torch.Generator().manual_seed(0))
+    labels[:, :3] = -100
+
+    def model(stage, add_up):
+        part = Language(stage, 2)
+        part.register_forward_hook(lambda _, __, y: y * add_up(y.sum(1, keepdim=True)).tanh())
+        return part
+
+    whole = nn.Sequential(model(0, lambda x: x), model(1, lambda x: x))
+    expected = token_loss(whole(words), labels)
+    expected.backward()
+    part = model(pp.rank, lambda x: autograd.all_reduce(sp, x))
+    runner = Runner(pp, part, loss=token_loss, replicas=sp)
+    own = [[each.tensor_split(2, 1)[sp.rank]] for each in (words, labels)]
+    assert_close(runner.step(*own, [3 * sp.rank]), expected)
+    assert_same_gradients(part, whole[pp.rank])
+
+
 @pytest.mark.ranks(3, backends=["local"], deadline=60)
 def test_how_many_micro_batches_a_stage_holds(comm):
     for schedule, most in ("1f1b", 3 - comm.rank), ("gpipe", 8):
@@ -399,7 +478,6 @@ def test_a_failing_stage_raises_everywhere_and_changes_nothing(comm):
     faults = [
         (fail, KeyError, "no such luck"),
         (fail_backward, KeyError, "no such luck"),
-        (torch.Tensor.detach, commlib.UsageError, "nothing differentiable"),
         (lambda output: [output, object()], commlib.CommError, "(cannot travel|must be a float)"),
     ]
     script = []

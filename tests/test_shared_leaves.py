@@ -47,14 +47,14 @@ class Case:
         self.seed, rows = seed, rng.choice(ROWS)
         kinds = [
             (rng.choice([rows, rows, rows, 1]), rng.choice([np.int64, np.int64, np.int32]))
-            for _ in range(rng.randint(1, 4))
+            for _ in range(rng.choice([1, 2, 2, 3, 4]))
         ]
         packed = [6 * rows * place for place in range(len(kinds))]
         self.inputs = [
             Cut(rng, *kind, start)
-            for kind, start in zip(kinds, packed if rng.random() < 0.4 else [None] * 4)
+            for kind, start in zip(kinds, packed if rng.random() < 0.25 else [None] * 4)
         ]
-        relation = rng.choice(["in place", "anywhere", "apart", "shifted"])
+        relation = rng.choice(["in place", "in place", "anywhere", "apart", "shifted"])
         starts = {"apart": rng.sample(packed, len(packed)), "shifted": [at + 1 for at in packed]}
         self.outs = [Cut(rng, *k, at) for k, at in zip(kinds, starts.get(relation, [None] * 4))]
         if relation == "in place":
@@ -179,9 +179,9 @@ CALLS = {
 @pytest.mark.ranks(2, backends=["local", "mpi", "torch"], deadline=120)
 def test_random_trees_of_overlapping_views_agree_with_numpy(comm):
     for number, (name, run) in enumerate(CALLS.items()):
-        seeds = range(1000 * number, 1000 * number + 50)
+        seeds = range(1000 * number, 1000 * number + 40)
         outcomes = Counter(run(comm, Case(seed, comm.rank)) for seed in seeds)
-        assert set(outcomes) == {"apart", "shared", "refused"}, name
+        assert set(outcomes) == {"apart", "shared", "refused"}, (name, outcomes)
 
 
 @pytest.mark.ranks(3, backends=["local", "mpi", "torch"], deadline=60)

@@ -74,6 +74,16 @@ def test_arrays_and_text(shape, dtype, view, text):
     assert run(primitives) == run(SOURCE)
 
 
+@fuzz
+@given(st.lists(st.tuples(st.integers(0, 24), st.integers(0, 6), st.booleans()), max_size=5))
+def test_telling_whether_buffers_are_apart(places):
+    memory = np.zeros(30, np.uint8)
+    buffers = [(memory.data if raw else memory)[at : at + size] for at, size, raw in places]
+    covered = [byte for at, size, _ in places for byte in range(at, at + size)]
+    expected = len(set(covered)) == len(covered)
+    assert primitives.are_apart(buffers) == SOURCE.are_apart(buffers) == expected
+
+
 def test_the_lock_admits_one_thread_at_a_time():
     lock, counted = primitives.Lock(), [0]
 
