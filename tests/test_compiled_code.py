@@ -23,9 +23,9 @@ def plain_calls(comm):
 
     def blocking(x):
         comm.send({"x": x}, peer)
-        return comm.recv(peer)["x"] * comm.probe(peer, tag=comm.send(x, peer) or 0).shape[0] + (
-            comm.recv_any(out=torch.empty_like(x))[1]
-        )
+        comm.send(x * 2, peer)
+        rows = comm.probe(peer)["x"].shape[0]
+        return comm.recv(peer)["x"] * rows + comm.recv_any(out=torch.empty_like(x))[1]
 
     def requests(x):
         coming, other = comm.irecv(peer), comm.irecv_any(tag=1)
@@ -129,7 +129,8 @@ def values_and_gradients(comm, compile, calls):
         for run in partial(step, block=compile(block)), compile(step):
             for seed in range(2):  # the second call must communicate again
                 generator = torch.Generator().manual_seed(2 * seed + comm.rank)
-                x = torch.randn(4, 6, generator=generator).requires_grad_()
+                x = torch.randn(4, 6, generator=generator, dtype=torch.float64)
+                x.requires_grad_()
                 found.append([run(x).detach(), x.grad])
     return found
 

@@ -3,6 +3,7 @@
 import os
 import threading
 
+import jobs
 import numpy as np
 import pytest
 import torch
@@ -90,8 +91,6 @@ def test_jax_keeps_the_64_bit_mode_of_the_start(comm):
 
 @pytest.mark.job
 def test_jax_keeps_the_default_device_of_the_start(tmp_path):
-    import jobs
-
     source = """
         import jax, numpy as np, commlib
 

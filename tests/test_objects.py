@@ -16,6 +16,7 @@ from torch.testing import assert_close
 from torch.utils import _pytree as torch_trees
 
 import commlib
+from commlib import autograd
 from commlib.testing.conformance.samples import assert_same
 
 on_two = pytest.mark.ranks(2, backends=["local", "mpi", "torch"], deadline=120)
@@ -375,9 +376,7 @@ def test_static_fields_are_compared_and_never_reduced(comm):
     )
     ones = np.ones(2, np.float32)
     for _ in "unregistered", "registered":
-        total = comm.all_reduce(
-            [static(ones, 4), Scale(ones, 4), Layer(ones, 4), Moments(ones, 4)]
-        )
+        total = comm.all_reduce([static(ones, 4), Scale(ones, 4), Layer(ones, 4), Moments(ones, 4)])
         assert list(map(type, total)) == [static, Scale, Layer, Moments]
         assert [total[0].heads, total[1].unit, total[2].heads, total[3].count] == [4, 4, 8, 8]
         assert total[0].weight.tolist() == total[1].value.tolist() == [2, 2]
@@ -402,8 +401,6 @@ def test_ranks_whose_dicts_differ_are_told_the_key(comm):
 
 @on_two
 def test_a_name_catches_collectives_in_the_wrong_order(comm):
-    from commlib import autograd
-
     x = torch.ones(2)
     for call in [
         comm.barrier,
