@@ -32,6 +32,8 @@ _use_the_standin_without_a_gpu()
 
 @pytest.fixture(autouse=True)
 def _gpu_rules_were_kept():
+    if standin := sys.modules.get("cupy.standin"):
+        standin.unload_kernels()  # so that no test passes only after another
     yield
     if standin := sys.modules.get("cupy.standin"):
         standin.check()

@@ -14,9 +14,12 @@ from cupy._array import (  # noqa: F401
     concatenate,
     copyto,
     empty,
+    from_dlpack,
     full,
     ndarray,
+    zeros,
 )
+from cupy._memory import get_default_memory_pool  # noqa: F401
 
 __version__ = "14.0.0+standin"
 
@@ -28,10 +31,6 @@ _KERNELS = "add subtract multiply divide negative maximum minimum isnan tanh exp
 
 globals().update({name: getattr(_np, name) for name in _DTYPES.split()})
 globals().update({name: _array.kernel(getattr(_np, name)) for name in _KERNELS.split()})
-
-
-def zeros(shape, dtype=float):
-    return full(shape, 0, dtype)
 
 
 def ones(shape, dtype=float):

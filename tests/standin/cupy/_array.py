@@ -4,9 +4,18 @@ from math import prod
 
 import numpy as np
 
-from cupy import _ledger
+from cupy import _driver, _ledger
 from cupy._memory import MemoryPointer, get_allocator, launch
-from cupy._streams import Device, current_queue, here
+from cupy._streams import (
+    Device,
+    ExternalStream,
+    current_queue,
+    get_current_stream,
+    here,
+    refuse_capture,
+)
+
+_MOST_INLINE_POINTERS = 8
 
 
 def _blocks(*operands):
@@ -26,6 +35,12 @@ def _values(operand):
     return operand._values if isinstance(operand, ndarray) else operand
 
 
+def _load(name, *operands):
+    """Each dtype, and each rank of a strided array, has a kernel of its own."""
+    arrays = [each for each in operands if isinstance(each, ndarray)]
+    _driver.load(name, *((a.dtype, a.flags.c_contiguous or a.ndim) for a in arrays))
+
+
 def kernel(function):
     """A NumPy function as a kernel on the current stream."""
 
@@ -40,6 +55,7 @@ def kernel(function):
                 like = np.asarray(function(*blanks, **options))
             out = ndarray(like.shape, like.dtype)
         target = out._values
+        _load(function, out, *operands)
         launch(lambda: np.copyto(target, function(*inputs, **options)), blocks + _blocks(out))
         return out
 
@@ -108,7 +124,8 @@ class ndarray:
         if not copy and self.dtype == dtype:
             return self
         result = ndarray(self.shape, dtype)
-        copyto(result, self, "unsafe")
+        _load("copy", result, self)
+        _copy(result, self, "unsafe")
         return result
 
     def get(self):
@@ -132,6 +149,10 @@ class ndarray:
 
     def __int__(self):
         return int(self.item())
+
+    def __dlpack__(self, stream):
+        ExternalStream(stream).wait_event(get_current_stream().record())
+        return self[...]
 
     def __array__(self, dtype=None, copy=None):
         raise TypeError("Implicit conversion to a NumPy array is not allowed. Please use `.get()`")
@@ -163,6 +184,16 @@ def empty(shape, dtype=float):
     return ndarray(shape, dtype)
 
 
+def zeros(shape, dtype=float):
+    result = ndarray(shape, dtype)
+    _copy(result, 0, "unsafe")  # a memset, which is no kernel
+    return result
+
+
+def from_dlpack(array):
+    return array.__dlpack__(stream=get_current_stream().ptr)
+
+
 def full(shape, fill_value, dtype=None):
     result = ndarray(shape, np.asarray(fill_value).dtype if dtype is None else dtype)
     result.fill(fill_value)
@@ -170,6 +201,13 @@ def full(shape, fill_value, dtype=None):
 
 
 def copyto(dst, src, casting="same_kind"):
+    alike = isinstance(src, ndarray) and (src.dtype, src.size) == (dst.dtype, dst.size)
+    if not (alike and src.flags.c_contiguous and dst.flags.c_contiguous):  # or it is a memcpy
+        _load("copy", dst, src)
+    _copy(dst, src, casting)
+
+
+def _copy(dst, src, casting):
     target, source = dst._values, _values(src)
     np.broadcast_to(source, target.shape)
     launch(lambda: np.copyto(target, source, casting), _blocks(dst, src))
@@ -178,6 +216,7 @@ def copyto(dst, src, casting="same_kind"):
 def array(obj, dtype=None):
     if isinstance(obj, ndarray):
         return obj.astype(dtype or obj.dtype)
+    refuse_capture(current_queue(), "H2D")
     source = np.array(obj, dtype)
     result = ndarray(source.shape, source.dtype)
     target = result._values
@@ -199,6 +238,9 @@ def ascontiguousarray(a):
 
 
 def concatenate(tup, axis=0):
+    if len(tup) > _MOST_INLINE_POINTERS:  # it uploads a table of them
+        refuse_capture(current_queue(), "H2D")
+    _load("concatenate", tup[0])
     shape = list(tup[0].shape)
     shape[axis] = sum(part.shape[axis] for part in tup)
     result = ndarray(shape, np.result_type(*(part.dtype for part in tup)))

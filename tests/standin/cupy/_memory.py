@@ -11,8 +11,16 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from cupy import _ledger
-from cupy._streams import Device, current_queue, here, open_context, queue_of
+from cupy import _driver, _ledger
+from cupy._streams import (
+    Device,
+    current_queue,
+    here,
+    open_context,
+    queue_of,
+    refuse_capture,
+    unsafe_in_capture,
+)
 
 POISON = 0xDB
 pointer_offset = 1 << 62  # no host can read such an address
@@ -112,6 +120,8 @@ class MemoryPointer:
 
     def _copy(self, host_pointer, size, stream, direction):
         _ledger.counts[direction] += 1
+        queue = queue_of(stream.ptr) if stream else current_queue()
+        refuse_capture(queue, "D2H" if direction == "to_host" else "H2D")
         block, device = resolve(self.ptr, size)
         reference, offset = _pinned.find(host_pointer, size)
         if reference is None:
@@ -123,7 +133,7 @@ class MemoryPointer:
             host = np.frombuffer(pinned, np.uint8, size, offset)
             np.copyto(*((host, device) if direction == "to_host" else (device, host)))
 
-        launch(copy, [block], stream and queue_of(stream.ptr))
+        launch(copy, [block], queue)
 
     def copy_to_host_async(self, mem, size, stream=None):
         self._copy(mem, size, stream, "to_host")
@@ -132,12 +142,44 @@ class MemoryPointer:
         self._copy(mem, size, stream, "from_host")
 
 
-def _from_pool(size):
-    return MemoryPointer(Memory(size), 0)
+class OutOfMemoryError(MemoryError):
+    pass
+
+
+class _Pool:
+    limit = 0
+    short = False  # whether each allocation must first give cached blocks back to the driver
+
+    def malloc(self, size):
+        unsafe_in_capture()
+        too_much = self.limit and self.used_bytes() + size > self.limit
+        if too_much or self.short:
+            self.free_all_blocks()
+        if too_much:
+            raise OutOfMemoryError(f"Out of memory allocating {size:,} bytes")
+        return MemoryPointer(Memory(size), 0)
+
+    def free_all_blocks(self):
+        _driver.wait_for_nccl()
+
+    def set_limit(self, size):
+        self.limit = size
+
+    def used_bytes(self):
+        return sum(nbytes for nbytes, _ in on_device.entries.copy().values())
+
+    total_bytes = used_bytes
+
+
+_pool = _Pool()
+
+
+def get_default_memory_pool():
+    return _pool
 
 
 def get_allocator():
-    return here.allocator or _from_pool
+    return here.allocator or _pool.malloc
 
 
 @contextmanager
@@ -156,6 +198,7 @@ class PinnedMemoryPointer(bytearray):
 
 def alloc_pinned_memory(size):
     open_context()
+    unsafe_in_capture()
     memory = PinnedMemoryPointer(size)
     view = np.frombuffer(memory, np.uint8)
     view[:] = POISON

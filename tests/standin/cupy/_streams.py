@@ -11,10 +11,19 @@ import numpy as np
 from cupy import _ledger
 
 DEVICES = int(os.environ.get("CUPY_STANDIN_DEVICES", "2"))
+GLOBAL, RELAXED = 0, 2  # capture modes
+_NOT_READY, ILLEGAL_ADDRESS, _CAPTURE_UNSUPPORTED, _CAPTURED_EVENT = 600, 700, 900, 907
+_ERRORS = {
+    ILLEGAL_ADDRESS: "cudaErrorIllegalAddress",
+    _CAPTURE_UNSUPPORTED: "cudaErrorStreamCaptureUnsupported",
+    _CAPTURED_EVENT: "cudaErrorCapturedEvent",
+}
+sticky_error = 0  # as after a kernel that has crashed
 
 
 class CUDARuntimeError(RuntimeError):
-    pass
+    def __init__(self, status):
+        super().__init__(_ERRORS.get(status, status))
 
 
 class _Thread(threading.local):
@@ -24,12 +33,16 @@ class _Thread(threading.local):
         self.device = 0
         self.allocator = None
         self.devices = []
-        self.streams = [[] for _ in range(DEVICES)]
+        self.current = {}  # each device's stream
+        self.entered = [[] for _ in range(DEVICES)]  # by `with`, which knows nothing of `use`
+        self.capture_mode = GLOBAL
 
 
 here = _Thread()
 _handles = count(0x5700_0000, 0x10)
 _queues = {}  # by handle
+_events = weakref.WeakValueDictionary()
+_global_captures = set()
 
 
 class Queue:
@@ -171,12 +184,29 @@ class Device:
         synchronize_device()
 
 
+def unsafe_in_capture():
+    """Stands for a call that spoils any capture in global mode, unless this thread is relaxed."""
+    if here.capture_mode != RELAXED:
+        for capture in _global_captures.copy():
+            capture.spoil(_CAPTURE_UNSUPPORTED)
+
+
+def refuse_capture(queue, kind):
+    if queue.capture is not None:
+        raise RuntimeError(f"the current stream is capturing, so {kind} transfers are disallowed")
+
+
+class _Life:
+    """Lives as long as a graph does."""
+
+
 class _Capture:
     def __init__(self, origin):
         self.members = {origin}
         self.unjoined = set()  # streams with work that nothing waits for yet
         self.nodes = []
         self.error = None
+        self.life = _Life()  # which passes to the graph
 
     def spoil(self, error):
         self.error = error
@@ -184,8 +214,8 @@ class _Capture:
 
 
 class Graph:
-    def __init__(self, nodes):
-        self._nodes = nodes
+    def __init__(self, nodes, life):
+        self._nodes, self._life = nodes, life
 
     def launch(self, stream=None):
         queue = queue_of((stream or get_current_stream()).ptr)
@@ -199,6 +229,8 @@ class Event:
     def __init__(self, block=False, disable_timing=False, interprocess=False):
         self._device = here.device
         self._queue = self._capture = None
+        self.ptr = next(_handles)
+        _events[self.ptr] = self
 
     def record(self, stream=None):
         queue = queue_of((stream or get_current_stream()).ptr)
@@ -210,15 +242,27 @@ class Event:
 
     @property
     def done(self):
-        open_context()
-        if self._capture is not None:
-            self._capture.spoil("cudaErrorCapturedEvent")
-        return self._queue is None or self._queue.finished >= self._position
+        return query(self.ptr) == 0  # so an error reads as work that is not done
 
     def synchronize(self):
         _ledger.counts["synchronize"] += 1
         if not self.done:
             self._queue.reach(self._position)
+
+
+def query(handle):
+    """Gives an event's status, and never raises."""
+    event = _events[handle]
+    open_context()
+    if event._capture is not None:
+        event._capture.error = _CAPTURED_EVENT
+        return _CAPTURED_EVENT
+    try:
+        unsafe_in_capture()
+    except CUDARuntimeError:
+        return _CAPTURE_UNSUPPORTED
+    done = event._queue is None or event._queue.finished >= event._position
+    return sticky_error or (0 if done else _NOT_READY)
 
 
 def _destroy(handle):
@@ -251,14 +295,20 @@ class Stream:
     def __hash__(self):
         return self.ptr
 
-    def __enter__(self):
+    def use(self):
         if self.device_id not in (-1, here.device):
             raise RuntimeError(f"This stream was not created on device {here.device}")
-        here.streams[here.device].append(self)
+        here.current[here.device] = self
+        return self
+
+    def __enter__(self):
+        here.entered[here.device].append(self.use())
         return self
 
     def __exit__(self, *raised):
-        here.streams[here.device].pop()
+        entered = here.entered[here.device]
+        entered.pop()
+        here.current[here.device] = entered[-1] if entered else Stream.null
 
     @property
     def done(self):
@@ -291,27 +341,36 @@ class Stream:
     def is_capturing(self):
         return queue_of(self.ptr).capture is not None
 
-    def begin_capture(self, mode=None):
+    def begin_capture(self, mode=RELAXED):
         if not self.ptr:
             raise RuntimeError("cannot capture on the default (legacy) stream")
         queue = queue_of(self.ptr)
         queue.capture = _Capture(queue)
+        if mode == GLOBAL:
+            _global_captures.add(queue.capture)
 
     def end_capture(self):
         origin = queue_of(self.ptr)
         capture = origin.capture
+        life, capture.life = capture.life, None
+        _global_captures.discard(capture)
         for queue in capture.members:
             queue.capture = None
         if capture.error is not None:
             raise CUDARuntimeError(f"cudaErrorStreamCaptureInvalidated, by {capture.error}")
         if capture.unjoined - {origin}:
             raise CUDARuntimeError("cudaErrorStreamCaptureUnjoined")
-        return Graph(capture.nodes)
+        return Graph(capture.nodes, life)
 
 
 Stream.null = Stream(null=True)
 
 
+def ExternalStream(ptr):
+    stream = Stream(null=True)
+    stream.ptr = ptr
+    return stream
+
+
 def get_current_stream(device_id=-1):
-    stack = here.streams[here.device if device_id == -1 else device_id]
-    return stack[-1] if stack else Stream.null
+    return here.current.get(here.device if device_id == -1 else device_id, Stream.null)

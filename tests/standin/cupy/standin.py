@@ -3,7 +3,7 @@
 import time
 from contextlib import contextmanager
 
-from cupy import _ledger, _memory, _streams
+from cupy import _driver, _ledger, _memory, _streams
 from cupy._ledger import Violation, check, contexts, counts  # noqa: F401
 
 
@@ -19,7 +19,7 @@ def busy_until(released, most_seconds):
 
 @contextmanager
 def forbid(*kinds):
-    """Fails if any thread does one of "synchronize", "to_host" and "from_host" in the block."""
+    """Fails if any thread does one of these, such as "synchronize", "to_host" or "kernel"."""
     before = _ledger.counts.copy()
     yield
     done = {kind: n for kind, n in (_ledger.counts - before).items() if kind in kinds}
@@ -28,7 +28,39 @@ def forbid(*kinds):
 
 
 def allocated_bytes():
-    return sum(nbytes for nbytes, _ in _memory.on_device.entries.copy().values())
+    return _memory.get_default_memory_pool().used_bytes()
+
+
+def unload_kernels():
+    """Makes each kernel's next use its first, as in a new process."""
+    _driver.loaded.clear()
+
+
+@contextmanager
+def short_of_memory():
+    """Each allocation in the block first frees cached memory, which waits for NCCL's kernels."""
+    pool = _memory.get_default_memory_pool()
+    pool.short = True
+    try:
+        yield
+    finally:
+        pool.short = False
+
+
+@contextmanager
+def crashed_kernel():
+    """Every query of an event in the block gives an error."""
+    _streams.sticky_error = _streams.ILLEGAL_ADDRESS
+    try:
+        yield
+    finally:
+        _streams.sticky_error = 0
+
+
+def cuThreadExchangeStreamCaptureMode(reference):
+    """Lets this module stand for the driver's library. It takes what `ctypes.byref` gives."""
+    mode, here = reference._obj, _streams.here
+    mode.value, here.capture_mode = here.capture_mode, mode.value
 
 
 @contextmanager

@@ -5,5 +5,12 @@ from cupy._memory import (  # noqa: F401
     get_allocator,
     using_allocator,
 )
-from cupy._streams import Device, Event, Graph, Stream, get_current_stream  # noqa: F401
+from cupy._streams import (  # noqa: F401
+    Device,
+    Event,
+    ExternalStream,
+    Graph,
+    Stream,
+    get_current_stream,
+)
 from cupy.cuda import runtime  # noqa: F401

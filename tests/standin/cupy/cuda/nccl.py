@@ -2,22 +2,27 @@
 
 - A communicator runs one operation or group at a time, in the order of the calls, on any streams.
 - Transfers match first in, first out per peer. Sizes must be equal, and a send awaits its receive.
-- The first transfer with a peer in each direction, and the first collective, block the host.
-- One thread at a time may call a communicator, on its own GPU. `abort` may come from any.
+- The first transfer with a peer in each direction, and each algorithm's first use, block the host.
+- As over NVLink, nothing shows that a peer has gone: calls and kernels wait for it until `abort`.
+- One thread at a time may call a communicator, on its own GPU. `abort` may come from any, but
+  it frees the communicator, so the only call that it may overlap is one that waits to connect.
 - `abort` frees stuck streams and leaves garbage. It returns when no other communicator is stuck.
+- `abort` and `destroy` return only once every graph that has captured the communicator is gone.
+- Under CUDA_DEVICE_MAX_CONNECTIONS=1, all communicators' kernels run in the order of the calls.
 """
 
 import os
 import socket
 import threading
 import time
+import weakref
 from contextlib import contextmanager
 from functools import partial, reduce
 
 import ml_dtypes
 import numpy as np
 
-from cupy import _ledger, _memory, _streams
+from cupy import _driver, _ledger, _memory, _streams
 from cupy._mesh import Mesh
 
 available = True
@@ -30,9 +35,13 @@ _OPS = (np.add, np.multiply, np.fmax, np.fmin)  # fmax and fmin drop NaN
 _DTYPES = [np.dtype(each) for each in (*"bBiIqQefd", ml_dtypes.bfloat16)]
 _STATUS = {4: "INVALID_ARGUMENT", 5: "INVALID_USAGE", 6: "REMOTE_ERROR"}
 _IDENTITY, _READY, _DATA, _PART = b"i", b"r", b"d", b"p"
-_COUNTERPART = {b"S": b"R", b"R": b"S", b"C": b"C"}  # connecting to send, receive, or both
+_COUNTERPART = {b"S": b"R", b"R": b"S"}  # connecting to send or receive
+_RING, _TREE, _PAT = b"O", b"T", b"P"  # or for one of the collectives' algorithms
+_RING_FROM = 1 << 18
 
 _open = set()
+_latest = {}  # by communicator, the (queue, position) of its latest operation
+call_seconds = 0.0  # how long each call stays inside its communicator
 
 
 class NcclError(RuntimeError):
@@ -83,9 +92,9 @@ class NcclCommunicator:
         self._size, self._rank, self._device = ndev, rank, _streams.here.device
         self._peers = [peer for peer in range(ndev) if peer != rank]
         self._warm = set()
-        self._last = None  # (queue, position) of the latest operation
+        self._graphs = weakref.WeakSet()
         self._calling = threading.Lock()
-        self._error = self._ended = self._giving_up = self._running = False
+        self._error = self._ended = self._giving_up = self._running = self._connecting = False
         self._mesh = Mesh(f"standin-nccl-{commId[:12].hex()}", rank, ndev)
         card = f"{os.environ.get('NCCL_HOSTID') or socket.gethostname()}/{self._device}".encode()
         cards = self._trade(_IDENTITY, card, on_host=True)
@@ -104,7 +113,7 @@ class NcclCommunicator:
                 for key in wanted:
                     if mesh.inbox[key] and not self._error:
                         return key[0], mesh.inbox[key].popleft()
-                    self._error |= key[0] in mesh.gone
+                    self._error |= key[1] == _IDENTITY and key[0] in mesh.gone
                 if self._error and on_host:
                     raise NcclError(6)
                 mesh.changed.wait()
@@ -129,6 +138,8 @@ class NcclCommunicator:
         if not self._calling.acquire(blocking=False):
             raise _ledger.violation("two threads called one NCCL communicator at once")
         try:
+            if call_seconds:
+                time.sleep(call_seconds)
             yield
         finally:
             self._calling.release()
@@ -155,16 +166,30 @@ class NcclCommunicator:
             _ledger.counts.update(nccl=1, cold=len(cold))
             for peer, purpose in cold:
                 self._mesh.tell(peer, purpose)
+            self._connecting = bool(cold)
             for peer, purpose in cold:
-                self._next([(peer, _COUNTERPART[purpose])], on_host=True)
+                self._next([(peer, _COUNTERPART.get(purpose, purpose))], on_host=True)
+            self._connecting = False
             self._warm |= cold
+            if queue.capture is not None:
+                self._graphs.add(queue.capture.life)
             queue.launch(run, blocks, self._put)
 
     def _put(self, queue, run):
-        if self._last is not None:
-            queue.follow(*self._last)
-        queue.put(run)
-        self._last = (queue, queue.queued)
+        one_queue = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1"
+        for communicator, latest in _latest.copy().items():
+            if communicator is self or one_queue:
+                queue.follow(*latest)
+        ended = _driver.nccl_queued()
+
+        def kernel():
+            try:
+                run()
+            finally:
+                ended()
+
+        queue.put(kernel)
+        _latest[self] = (queue, queue.queued)
 
     def _transfer(self, stream, calls):
         sends, receives, blocks = {}, [], []
@@ -229,7 +254,10 @@ class NcclCommunicator:
             if result is not None:
                 into[:] = result.view(np.uint8)
 
-        self._launch(stream, [(peer, b"C") for peer in self._peers], work, [block, other], [into])
+        small = {"allReduce": _TREE, "allGather": _PAT, "reduceScatter": _PAT}
+        algorithm = small.get(what.split()[0], _RING) if len(data) < _RING_FROM else _RING
+        connections = [(peer, algorithm) for peer in self._peers]
+        self._launch(stream, connections, work, [block, other], [into])
 
     def allReduce(self, sendbuf, recvbuf, count, datatype, op, stream):
         buffers, combine = ((sendbuf, count), (recvbuf, count)), partial(reduce, _OPS[op])
@@ -264,17 +292,22 @@ class NcclCommunicator:
             raise NcclError(4 if self._ended else 6)
 
     def destroy(self):
-        if self._last is not None:
-            self._last[0].reach(self._last[1])
+        if latest := _latest.get(self):
+            latest[0].reach(latest[1])
         self._end()
 
     def abort(self):
+        if self._calling.locked() and not self._connecting:
+            _ledger.violation("a communicator was aborted while a thread was inside it")
         self._break(ends_early=True)
         while any(each._running for each in _open.copy()):  # its cudaFree waits for every kernel
             time.sleep(0.001)
         self._end()
 
     def _end(self):
+        while self._graphs:
+            time.sleep(0.001)
         self._ended = True
+        _latest.pop(self, None)
         self._mesh.close()
         _open.discard(self)

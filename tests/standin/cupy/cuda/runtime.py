@@ -3,6 +3,8 @@ from cupy import _streams
 CUDARuntimeError = _streams.CUDARuntimeError
 setDevice = _streams.set_device
 deviceSynchronize = _streams.synchronize_device
+eventQuery = _streams.query
+streamCaptureModeGlobal, streamCaptureModeRelaxed = _streams.GLOBAL, _streams.RELAXED
 
 
 def getDeviceCount():
