@@ -40,6 +40,7 @@ class Adapter(ABC):
     on_gpu = True
     shares_host_memory = False  # whether `wrap` only refers to its values
     immutable = False
+    lowers_to_copy = False  # whether `lower` gives memory that the program cannot reach
 
     @abstractmethod
     def describe(self, array: Any) -> Spec:
@@ -107,11 +108,11 @@ class Adapter(ABC):
         return None
 
     def lower(self, array: Any, runtime: Runtime) -> Any:
-        """A GPU array as the runtime's own type, on the same memory."""
+        """A GPU array as the runtime's own type. Keep that alive while a stream reads it."""
         return array
 
     def lift(self, flat: Any, spec: Spec, runtime: Runtime) -> Any:
-        """A GPU array that takes over the runtime's bytes."""
+        """A GPU array that takes over the runtime's bytes, or copies them in stream order."""
         return runtime.typed(flat, spec[1], spec[2])
 
     def upload(self, values: Array, device: int) -> Any:
