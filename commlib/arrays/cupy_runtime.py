@@ -11,11 +11,13 @@ from typing import Any
 import cupy
 import numpy as np
 
+from commlib.arrays.capture import relaxed_capture
 from commlib.arrays.dtypes import BY_NAME, Array
 from commlib.arrays.runtime import Runtime, StreamHandle
 from commlib.protocol import Span
 
 _cuda = cupy.cuda
+_NOT_READY = 600  # cudaErrorNotReady
 
 
 @cache
@@ -49,7 +51,10 @@ def _on_device(device: int) -> AbstractContextManager[object]:
 
 @contextmanager
 def _switched(device: int, stream: int, captured: list[object] | None) -> Iterator[None]:
-    with _on_device(device), _stream(stream), ExitStack() as stack:
+    with _on_device(device), ExitStack() as stack:
+        # Leaving `with stream:` would forget a stream that the program chose with `use`.
+        stack.callback(_cuda.get_current_stream().use)
+        _stream(stream).use()
         if captured is not None:
             # CuPy's pool would hand a temporary to someone else, and each replay would write to it.
             allocate = _cuda.get_allocator()
@@ -70,7 +75,11 @@ class _Event:
             self._event.record(_stream(stream))
 
     def done(self) -> bool:
-        return bool(self._event.done)
+        with relaxed_capture():
+            status = _cuda.runtime.eventQuery(self._event.ptr)  # `Event.done` hides errors
+        if status not in (0, _NOT_READY):
+            raise _cuda.runtime.CUDARuntimeError(status)
+        return not status
 
     def hold(self, stream: int) -> None:
         with _on_device(self._device):
@@ -115,7 +124,8 @@ class CupyRuntime(Runtime):
         return _Event(device, stream)
 
     def empty(self, nbytes: int) -> Any:
-        return cupy.empty(nbytes, np.uint8)
+        with relaxed_capture():
+            return cupy.empty(nbytes, np.uint8)
 
     def is_flat(self, array: Any) -> bool:
         return bool(array.flags.c_contiguous)
@@ -134,9 +144,6 @@ class CupyRuntime(Runtime):
         memory = _cuda.UnownedMemory(span.pointer, span.nbytes, span, _cuda.runtime.getDevice())
         return cupy.ndarray((span.nbytes,), np.uint8, _cuda.MemoryPointer(memory, 0))
 
-    def copy(self, array: Any) -> Any:
-        return array.copy()
-
     def assign(self, target: Any, values: Any) -> None:
         cupy.copyto(target, values)
 
@@ -144,7 +151,8 @@ class CupyRuntime(Runtime):
         return array.astype(BY_NAME[dtype], copy=False)
 
     def pinned(self, nbytes: int) -> Array:
-        return np.frombuffer(_cuda.alloc_pinned_memory(max(nbytes, 1)), np.uint8, nbytes)
+        with relaxed_capture():
+            return np.frombuffer(_cuda.alloc_pinned_memory(max(nbytes, 1)), np.uint8, nbytes)
 
     def download(self, flat: Any, pinned: Array) -> None:
         flat.data.copy_to_host_async(pinned.ctypes.data, flat.size, _cuda.get_current_stream())

@@ -1,4 +1,8 @@
-"""JAX arrays. On a GPU they cross by DLPack to the runtime that the transport uses."""
+"""JAX arrays. On a GPU they cross by DLPack to the runtime that the transport uses.
+
+Each crossing makes a copy in XLA's memory. XLA gives borrowed memory back as soon as the last
+kernel that reads it is queued, and refuses to donate an array that it has lent.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +27,7 @@ def _carrier(dtype: str) -> str:
 class JaxAdapter(Adapter):
     name = "jax"
     immutable = True
+    lowers_to_copy = True
 
     def describe(self, array: Any) -> Spec:
         if isinstance(array, jax.core.Tracer):
@@ -65,7 +70,8 @@ class JaxAdapter(Adapter):
         return jax.numpy.concatenate(arrays, dim)
 
     def beside(self, array: Any, model: Any) -> Any:
-        stays = not model.committed and array.devices() == model.devices()
+        # The program may have donated `model` by now, and `devices()` would then raise.
+        stays = not model.committed and array.devices() == model.sharding.device_set
         return array if stays else jax.device_put(array, model.sharding)
 
     def unwritable(self, array: Any) -> str:
@@ -78,13 +84,14 @@ class JaxAdapter(Adapter):
         return direct
 
     def lower(self, array: Any, runtime: Runtime) -> Any:
-        # DLPack makes the current stream wait until the array is ready.
         name = NAMES[array.dtype]
-        return runtime.xp.from_dlpack(array.view(_carrier(name)) if name in EXTENDED else array)
+        copy = array.view(_carrier(name)) if name in EXTENDED else jax.numpy.copy(array)
+        return runtime.xp.from_dlpack(copy)  # which makes the current stream wait for it
 
     def lift(self, flat: Any, spec: Spec, runtime: Runtime) -> Any:
         _, name, shape, _ = spec
-        array = jax.dlpack.from_dlpack(runtime.typed(flat, _carrier(name), shape))
+        array = jax.numpy.copy(jax.dlpack.from_dlpack(runtime.typed(flat, _carrier(name), shape)))
+        runtime.xp.from_dlpack(array)  # so the current stream reuses `flat` only after the copy
         return array.view(BY_NAME[name]) if name in EXTENDED else array
 
     def upload(self, values: Array, device: int) -> Any:

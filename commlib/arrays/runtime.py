@@ -7,6 +7,7 @@ Array operations run on the stream that `using` has made current.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -26,14 +27,15 @@ class StreamHandle(int):
 
 
 class Event(Protocol):
-    def done(self) -> bool: ...
+    def done(self) -> bool:
+        """Raises if the GPU has failed. It spoils no graph capture."""
 
     def hold(self, stream: int) -> None:
         """Makes the stream's later work wait for this event."""
 
 
 class Runtime(ABC):
-    xp: Any  # the framework's module, for `concatenate`, `isnan`, `moveaxis` and `where`
+    xp: Any  # the framework's module, for the few functions that torch and CuPy share
 
     @abstractmethod
     def count(self) -> int:
@@ -71,11 +73,19 @@ class Runtime(ABC):
     @abstractmethod
     def capturing(self, device: int, stream: int) -> bool: ...
 
+    def destroy_graphs(self) -> bool:
+        """Runs at exit, where this framework cannot leave graphs to the interpreter's end.
+
+        True if there were any.
+        """
+        return False
+
     @abstractmethod
     def record(self, device: int, stream: int) -> Event: ...
 
     @abstractmethod
-    def empty(self, nbytes: int) -> Any: ...
+    def empty(self, nbytes: int) -> Any:
+        """Raises a MemoryError if the GPU has no room."""
 
     @abstractmethod
     def is_flat(self, array: Any) -> bool:
@@ -94,11 +104,20 @@ class Runtime(ABC):
     @abstractmethod
     def alias(self, span: Span) -> Any: ...
 
-    @abstractmethod
-    def copy(self, array: Any) -> Any: ...
+    def joined(self, flats: Sequence[Any]) -> Any:
+        """Copies bytes back to back into new memory.
+
+        It uses no kernel, whose first launch would wait for NCCL's, and a graph can capture it.
+        """
+        whole, start = self.empty(sum(map(len, flats))), 0
+        for flat in flats:
+            self.assign(whole[start : start + len(flat)], flat)
+            start += len(flat)
+        return whole
 
     @abstractmethod
-    def assign(self, target: Any, values: Any) -> None: ...
+    def assign(self, target: Any, values: Any) -> None:
+        """Is a memcpy between contiguous arrays of one dtype, and otherwise a kernel."""
 
     @abstractmethod
     def astype(self, array: Any, dtype: str) -> Any: ...

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 
+from commlib.arrays.capture import relaxed_capture
 from commlib.arrays.dtypes import NUMERIC, Array
 from commlib.arrays.runtime import Runtime, StreamHandle
 from commlib.protocol import Span
@@ -18,6 +20,10 @@ DTYPES: dict[str, torch.dtype] = {
 }
 _cuda: Any = torch.cuda  # its streams and events have no annotations
 _count = cache(torch.cuda.device_count)
+
+
+class OutOfMemoryError(torch.OutOfMemoryError, MemoryError):
+    """torch's own is only a RuntimeError."""
 
 
 def _stream(device: int, handle: int) -> Any:
@@ -43,7 +49,8 @@ class _Event:
         self._event.record(_stream(device, stream))
 
     def done(self) -> bool:
-        return bool(self._event.query())
+        with relaxed_capture():
+            return bool(self._event.query())
 
     def hold(self, stream: int) -> None:
         self._event.wait(_stream(self._device, stream))
@@ -91,11 +98,21 @@ class TorchRuntime(Runtime):
         with self.using(device, stream):
             return bool(_cuda.is_current_stream_capturing())
 
+    def destroy_graphs(self) -> bool:
+        graphs = [each for each in gc.get_objects() if issubclass(type(each), _cuda.CUDAGraph)]
+        for graph in graphs:
+            graph.reset()
+        return bool(graphs)
+
     def record(self, device: int, stream: int) -> _Event:
         return _Event(device, stream)
 
     def empty(self, nbytes: int) -> torch.Tensor:
-        return torch.empty(nbytes, dtype=torch.uint8, device="cuda")
+        try:
+            with relaxed_capture():
+                return torch.empty(nbytes, dtype=torch.uint8, device="cuda")
+        except torch.OutOfMemoryError as error:
+            raise OutOfMemoryError(*error.args) from None
 
     def is_flat(self, array: torch.Tensor) -> bool:
         return array.is_contiguous() and not (array.is_conj() or array.is_neg())
@@ -116,9 +133,6 @@ class TorchRuntime(Runtime):
     def alias(self, span: Span) -> torch.Tensor:
         return torch.as_tensor(span, device="cuda") if span.nbytes else self.empty(0)
 
-    def copy(self, array: torch.Tensor) -> torch.Tensor:
-        return array.clone()
-
     def assign(self, target: torch.Tensor, values: torch.Tensor) -> None:
         with torch.inference_mode(target.is_inference()):
             target.copy_(values)
@@ -127,7 +141,8 @@ class TorchRuntime(Runtime):
         return array.to(DTYPES[dtype])
 
     def pinned(self, nbytes: int) -> Array:
-        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
+        with relaxed_capture():
+            return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
 
     def download(self, flat: torch.Tensor, pinned: Array) -> None:
         torch.from_numpy(pinned).copy_(flat, non_blocking=True)

@@ -107,15 +107,16 @@ class GpuBucket:
     def __init__(
         self,
         runtime: Runtime,
-        flats: list[Any],
+        arrays: list[Any],
         dtype: str,
         op: str,
         method: Method,
         target: Span | None = None,
     ) -> None:
         self.runtime, self._dtype, self._op, self._method = runtime, dtype, op, method
-        xp = runtime.xp
-        flat = xp.concatenate(flats) if len(flats) > 1 else flats[0]
+        self._arrays = arrays  # which may be JAX's copies, that nothing else keeps alive
+        xp, flats = runtime.xp, [runtime.flat(array) for array in arrays]
+        flat = runtime.joined(flats) if len(flats) > 1 else flats[0]
         self._count = len(flat) // BY_NAME[dtype].itemsize
         values = runtime.typed(flat, dtype, (self._count,))
         if method.work != dtype:
@@ -129,7 +130,7 @@ class GpuBucket:
         if self._converted or len(flats) > 1:
             self._into = self._data
         elif target and 0 < abs(target.pointer - self._data.pointer) < target.nbytes:
-            runtime.assign(runtime.alias(target), runtime.copy(flat))  # NCCL allows no shift
+            runtime.assign(runtime.alias(target), runtime.joined(flats))  # NCCL allows no shift
             self._into = self._data = target
         else:
             self._into = target or runtime.span(runtime.empty(self._data.nbytes))

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Sequence
 
 from commlib.arrays import gpu_count, imported_runtimes
+from commlib.arrays.capture import set_capture_mode
 from commlib.arrays.runtime import Event, Runtime
 from commlib.errors import CommTimeout, UsageError
 from commlib.interrupts import release_if_held, reraise_interrupt
@@ -18,37 +16,9 @@ from commlib.runtime.engine import Engine
 from commlib.runtime.operation import current_call
 from commlib.runtime.view import Condition
 
-_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
-
 _Kept = tuple[Sequence[Event], object]
 _OUTLIVING: deque[_Kept] = deque()  # memory that streams still used when its communicator closed
 _OUTLIVING_LOCK = threading.RLock()
-
-
-@cache
-def _driver() -> ctypes.CDLL | None:
-    try:
-        return ctypes.CDLL("libcuda.so.1")
-    except OSError:  # not NVIDIA's
-        return None
-
-
-def _set_capture_mode(mode: int) -> int:
-    """Sets this thread's mode, and gives the old one."""
-    exchanged = ctypes.c_int(mode)
-    if (driver := _driver()) is not None:
-        driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(exchanged))
-    return exchanged.value
-
-
-@contextmanager
-def relaxed_capture() -> Iterator[None]:
-    """Lets this thread poll events, which would otherwise spoil any graph capture."""
-    mode = _set_capture_mode(_RELAXED)
-    try:
-        yield
-    finally:
-        _set_capture_mode(mode)
 
 
 def _free_finished(kept: deque[_Kept]) -> None:
@@ -92,7 +62,7 @@ class Card:
             for runtime in imported_runtimes():
                 if runtime.started() and device < runtime.count():
                     runtime.bind(device)
-        _set_capture_mode(_RELAXED)
+        set_capture_mode()
 
     def allocate(self, nbytes: int) -> Span:
         """Gives memory that is ready on the communicator's own stream."""

@@ -187,7 +187,7 @@ class GpuDestination(Destination):
                 runtime = streams.runtime_for(adapter)
                 with streams.on(runtime, device):
                     if array is None:
-                        flat = runtime.copy(runtime.alias(span)) if landed is None else landed
+                        flat = runtime.joined([runtime.alias(span)]) if landed is None else landed
                         return adapter.lift(flat, leaf.spec, runtime)
                     if landed is None:
                         values = runtime.typed(runtime.alias(span), leaf.format.name, leaf.shape)

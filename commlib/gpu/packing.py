@@ -84,11 +84,10 @@ class GpuPackedMessage(PackedMessage):
             arrays = [adapter.lower(flat.arrays[index], runtime) for index in group]
             flats = [runtime.flat(array) for array in arrays]
             in_place = len(arrays) == 1 and runtime.is_flat(arrays[0])
+            snapshot = snapshot and in_place and not adapter.lowers_to_copy
             if snapshot or not in_place:
                 copied += arrays
-            if len(flats) > 1:
-                return runtime.span(runtime.xp.concatenate(flats))
-            return runtime.span(runtime.copy(flats[0]) if snapshot and in_place else flats[0])
+            return runtime.span(runtime.joined(flats) if snapshot or len(flats) > 1 else flats[0])
 
 
 def pack_now(
