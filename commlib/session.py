@@ -31,13 +31,15 @@ def _raised(error: BaseException) -> str:
     return f"raised {text}\n{''.join(traceback.format_tb(error.__traceback__))}".rstrip()
 
 
-def reporting(when: str, close: Callable[[], None]) -> None:
-    """Runs a close whose error has no caller to go to."""
+def reporting(when: str, close: Callable[[], None]) -> bool:
+    """Runs a close whose error has no caller to go to. True if it had one."""
     try:
         close()
     except CommError as error:
         reraise_interrupt(error)
         print(f"commlib: {when}: {type(error).__name__}: {error}", file=sys.stderr)
+        return True
+    return False
 
 
 class Session:

@@ -2,31 +2,32 @@
 
 from __future__ import annotations
 
-import ctypes
 import logging
 import os
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
 from queue import SimpleQueue
-from time import monotonic
+from time import monotonic, sleep
 
 from commlib.arrays import runtime_named
+from commlib.arrays.capture import relaxed_capture
 from commlib.arrays.runtime import Event
 from commlib.core.gpu_order import OPEN_ENDED
 from commlib.core.state import Slot
 from commlib.errors import CommError, CommTimeout, PeerError
-from commlib.gpu.card import Card, relaxed_capture
+from commlib.gpu import teardown
+from commlib.gpu.card import Card
+from commlib.gpu.standby import stand_by
 from commlib.gpu.streams import CallStreams
 from commlib.interrupts import is_interrupt, reraise_interrupt
 from commlib.protocol import DeviceLink, DeviceTransport, Span
 from commlib.runtime.engine import local_failure
 
-_CLOSE_SECONDS = 3.0  # NCCL's destroy may wait for ranks that are still at work
-_CHECK_SECONDS = 0.05
-_GOODBYE_SECONDS = 0.5  # for the peers to be told, before the process ends
+_GOODBYE_SECONDS = 0.5  # for the peers to be told, before an abort or the process's end
 
 
 class GpuTransfer(Slot):
@@ -69,7 +70,8 @@ class Links:
         self._launches: SimpleQueue[GpuTransfer | None] = SimpleQueue()
         self._launching: list[GpuTransfer] = []  # in order
         self._calling: dict[DeviceLink, threading.Lock] = {}  # NCCL allows one thread at a time
-        self._next_check = 0.0
+        self._captured: set[DeviceLink] = set()
+        self._stopped = threading.Event()
         self._aborting: list[threading.Thread] = []
 
     def attach(self, transport: DeviceTransport, link: DeviceLink, stream: int | None) -> None:
@@ -78,12 +80,18 @@ class Links:
         self.open.append(link)
         self.transport, card.runtime, self._engine.gpu_in_use = transport, runtime, True
         threading.Thread(target=self._launch_all, name="commlib-gpu", daemon=True).start()
+        if self._engine.threaded:
+            standby = partial(stand_by, card, self._stopped)
+            threading.Thread(target=standby, name="commlib-gpu-standby", daemon=True).start()
 
     def stream_beside(self, link: DeviceLink) -> int:
         """Each link has its own, as ranks may start two groups' collectives in either order."""
         if link not in self._side_streams:
-            assert self._card.runtime is not None
-            self._side_streams[link] = self._card.runtime.new_stream(self._card.own_device())
+            card, stream = self._card, self._card.stream
+            assert card.runtime is not None
+            while stream == card.stream:  # torch's pool comes round to it again
+                stream = card.runtime.new_stream(card.own_device())
+            self._side_streams[link] = stream
         return self._side_streams[link]
 
     def _watch(self, what: str, peers: Collection[int], link: DeviceLink, memory: object) -> Watch:
@@ -131,7 +139,7 @@ class Links:
             else:
                 spans = [(last.peer.rank, span) for span in last.spans]
                 sends, receives = (spans, []) if last.sending else ([], spans)
-                self.open[0].exchange(sends, receives, stream)
+                self.open[0].exchange(sends, receives, stream)  # a failure empties the list
         event = runtime.record(device, stream)
         for slot in batch:
             assert slot.watch is not None
@@ -157,6 +165,7 @@ class Links:
         def begin() -> Watch:
             if capturing:
                 self._graphs.append(Watch(f"{what}, in a CUDA graph,", peers, link, 0, memory))
+                self._captured.add(link)
                 card.captured.append(memory)
                 return self._graphs[-1]
             watch = self._watch(what, peers, link, memory)
@@ -190,7 +199,7 @@ class Links:
         waiting = self._launching or self._order.gated
         return bool(self.watches or self._card.kept or self._graphs or waiting)
 
-    def _drop_finished(self, now: float) -> None:
+    def _drop_finished(self) -> None:
         """Raises if a link has failed, and then drops nothing."""
         unfinished: list[Watch] = []
         occupied: set[DeviceLink] = set()  # a link's work ends in order
@@ -198,9 +207,8 @@ class Links:
             if watch.link in occupied or watch.event is None or not watch.event.done():
                 occupied.add(watch.link)
                 unfinished.append(watch)
-        # A failed transfer may end early, so it must be checked when it ends, too.
-        if now >= self._next_check or len(unfinished) < len(self.watches):
-            self._next_check = now + _CHECK_SECONDS
+        # A failed transfer may end early, so its link is checked after its event.
+        with relaxed_capture():
             for link in {watch.link for watch in self.watches + self._graphs}:
                 link.check()
         self.watches = unfinished
@@ -209,10 +217,9 @@ class Links:
         """Reports what has been launched or is ready, and frees what the GPU has finished with."""
         engine, now = self._engine, monotonic()
         try:
-            with relaxed_capture():  # a call that is refused during capture polls too
-                self._card.free_finished()
-                self._drop_finished(now)
-                ready = [slot for slot in self._order.gated if _is_ready(slot)]
+            self._card.free_finished()
+            self._drop_finished()
+            ready = [slot for slot in self._order.gated if _is_ready(slot)]
         except Exception as error:
             reraise_interrupt(error)
             what = next((watch.what for watch in self.watches + self._graphs), "a copy")
@@ -225,6 +232,12 @@ class Links:
         if self.watches and now > self.watches[0].deadline:
             text = f"{self.watches[0].what} was still unfinished on the GPU"
             engine.fail(CommTimeout(f"rank {engine.rank}: {text} after {engine.timeout:g} s"))
+
+    def verify(self) -> None:
+        """Raises if any GPU work so far has failed, even if no poll has come upon that yet."""
+        if self.watches or self._graphs:
+            self._engine.inspect(self.poll)
+            self._engine.check()
 
     def _report(self, ready: list[Slot]) -> None:
         for slot in ready:
@@ -242,25 +255,36 @@ class Links:
         if not self.open:
             return
         try:
-            with relaxed_capture():
-                self._drop_finished(monotonic())  # what has arrived is good
+            self._drop_finished()  # what has arrived is good
         except Exception as fault:
             reraise_interrupt(fault)
         self.spoilt = any(watch.handed_over for watch in self.watches + self._graphs)
         for watch in self.watches:
             self._card.keep([watch.event] if watch.event else [], watch.memory)
         self._card.captured.append([watch for watch in self.watches if watch.event is None])
+        in_use = bool(self.watches or self._graphs)
         self.watches, self._graphs = [], []
         links, self.open = self.open, []
         if self.spoilt:
-            error.args = (f"{error}. GPU data that this rank has received since is undefined.",)
+            error.args = (f"{error}\nGPU data that this rank has received since is undefined.",)
             logging.getLogger("commlib").error("commlib: %s: %s", type(error).__name__, error)
             if self._exit_on_failure:
-                _never_free(links)  # so the streams stay stuck, and nothing reads that data
+                teardown.never_free(links)  # so the streams stay stuck, and nothing reads that data
                 threading.Timer(_GOODBYE_SECONDS, os._exit, [1]).start()
                 return
         # All at once, since one link's abort waits for the kernels that are stuck in another.
-        self._aborting = [t for link in links for t in _in_background([link.abort])]
+        for link in links:
+            self._aborting += teardown.in_background([partial(self._abort, link, in_use)])
+
+    def _abort(self, link: DeviceLink, in_use: bool) -> None:
+        """Pauses first if anything is in flight, for two reasons.
+
+        An aborted kernel may pass undefined data on, so the peers must hear of the failure first.
+        And abort frees the link, so a call must leave it. One that stays is waiting for a peer,
+        and only abort ends it. No call enters after a failure.
+        """
+        sleep(_GOODBYE_SECONDS * in_use)
+        link.abort()
 
     def close(self, links: Sequence[DeviceLink]) -> None:
         def forget() -> list[DeviceLink]:
@@ -273,13 +297,16 @@ class Links:
         for link in closing:
             self._side_streams.pop(link, None)
             self._calling.pop(link, None)
-        if closing:
-            _join(_in_background([link.close for link in closing]))
+            if link in self._captured:
+                teardown.never_free(link)  # NCCL would wait until the program drops its graphs
+        if calls := [link.close for link in closing if link not in self._captured]:
+            teardown.join(teardown.in_background(calls))
 
     def shut_down(self) -> None:
         self._launches.put(None)
+        self._stopped.set()
         self.close(self.open)
-        _join(self._aborting)
+        teardown.join(self._aborting)
         for watch in self.watches:
             if watch.event is not None:
                 self._card.keep([watch.event], watch.memory)
@@ -288,28 +315,3 @@ class Links:
 def _is_ready(slot: Slot) -> bool:
     assert isinstance(slot, GpuTransfer)
     return all(event.done() for event in slot.ready)
-
-
-def _never_free(thing: object) -> None:
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
-
-
-def _in_background(calls: Sequence[Callable[[], None]]) -> list[threading.Thread]:
-    def run() -> None:
-        for call in calls:
-            with suppress(Exception):  # the link is being given up either way
-                call()
-
-    thread = threading.Thread(target=run, name="commlib-gpu-close", daemon=True)
-    try:
-        thread.start()
-    except RuntimeError:  # some Python versions start no threads at exit, which frees the link too
-        _never_free(calls)  # its destructor could block
-        return []
-    return [thread]
-
-
-def _join(threads: Sequence[threading.Thread]) -> None:
-    end = monotonic() + _CLOSE_SECONDS
-    for thread in threads:
-        thread.join(max(end - monotonic(), 0))

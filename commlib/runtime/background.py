@@ -47,6 +47,7 @@ class Background:
 
     def _run(self) -> None:
         engine, driver = self._engine, self._engine.driver
+        engine.background_thread = threading.get_ident()
         calls, prepared, failure = engine.calls, False, None
         active = moved_at = swept = tidied = monotonic()
         while not self._stopped:

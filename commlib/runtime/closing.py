@@ -70,6 +70,8 @@ def leave(call: Call, view: GroupView, how: str | None) -> None:
     """Closes a sub-group."""
     engine = view.engine
     if engine.core.failure is not None:
+        if how is None:  # and otherwise an exception is on its way already
+            engine.gpu.check_delivered()
         return
     lost = _drain(call, view, (), how or "closed this sub-group")
     engine.step(call, False)

@@ -22,8 +22,10 @@ cdef class Engine:
     cdef readonly Driver driver
     cdef public bint gpu_in_use, has_raised, handed_over, dozing
     cdef public long long closing, calls
+    cdef public object background_thread
     cdef readonly dict waiters, claims
-    cdef long long _polls, _spins
+    cdef readonly long long polls
+    cdef long long _spins
     cdef double _next_parking
     cdef Lock _lock
 
@@ -41,7 +43,7 @@ cdef class Engine:
     cpdef bint wait(self, Call call, Operation operation, double seconds)
     cpdef bint step(self, Call call, bint may_block)
     cpdef poll(self, Operation awaited, bint everything)
-    @cython.locals(now=double, driver=Driver)
+    @cython.locals(now=double)
     cdef _park(self)
     @cython.locals(operation=Operation)
     cpdef work(self, Call call, bint may_block)

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from queue import SimpleQueue
+from threading import get_ident
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,9 +21,19 @@ from commlib import primitives
 from commlib.arrays.dtypes import BYTE
 from commlib.arrays.memory import allocate
 from commlib.core.rank import Rank
-from commlib.core.state import DONE, MATCHED, POSTED, QUEUED, TRANSFERRING, Message, Peer, State
+from commlib.core.state import (
+    DONE,
+    MATCHED,
+    OPEN,
+    POSTED,
+    QUEUED,
+    TRANSFERRING,
+    Message,
+    Peer,
+    State,
+)
 from commlib.errors import CommError, ProtocolError, UsageError
-from commlib.interrupts import is_interrupt, release_if_held
+from commlib.interrupts import is_interrupt, release_if_held, reraise_interrupt
 from commlib.primitives import Lock
 from commlib.protocol import MAX_TRANSFER, P2PBackend, Transfer
 from commlib.runtime.devices import Devices
@@ -54,6 +65,7 @@ class Engine:
         self.driver = Driver(backend, self.core, limit)
         self.gpu_in_use = False
         self.has_raised = False  # whether some caller has been given the failure
+        self.background_thread = 0  # which is no caller
         self.closing = 0  # while a group closes, every `out` is filled at once
         self.waiters: dict[Call, None] = {}
         self.claims: dict[Operation, Call] = {}  # who is doing an operation's work
@@ -61,7 +73,7 @@ class Engine:
         self.handed_over = False  # and that one has left it work
         self.dozing = False  # whether that thread needs the alarm to take over soon
         self.alarm: SimpleQueue[None] = SimpleQueue()
-        self._polls = 0
+        self.polls = 0
         self._spins = _SPINS
         self._next_parking = 0.0
         self._lock = Lock()
@@ -76,7 +88,7 @@ class Engine:
     def check(self) -> None:
         failure = self.core.failure
         if failure is not None:
-            self.has_raised = True
+            self.has_raised = self.has_raised or get_ident() != self.background_thread
             raise type(failure)(*failure.args)
 
     def _begin(self) -> None:
@@ -94,10 +106,10 @@ class Engine:
         self._commit()
         return result
 
-    def change_quietly(self, function: Callable[[], _T]) -> _T:
+    def change_quietly(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """Is as `change`, for a function that is polled and mostly changes nothing."""
         self._begin()
-        result = function()
+        result = function(*arguments)
         self.driver.commit_quietly()
         self._lock.release()
         return result
@@ -278,9 +290,9 @@ class Engine:
     def poll(self, awaited: Operation | None, everything: bool) -> None:
         """Asks the transport what has finished, without waiting."""
         driver = self.driver
-        self._polls += 1
+        self.polls += 1
         self._lock.acquire()
-        if awaited is None or awaited.peer is None or everything or self._polls % _SWEEP_EVERY == 0:
+        if awaited is None or awaited.peer is None or everything or self.polls % _SWEEP_EVERY == 0:
             driver.poll_all(awaited, awaited is not None and (driver.wakes or not everything))
             if self.gpu_in_use and self.gpu.is_busy():
                 self.gpu.poll()
@@ -291,24 +303,47 @@ class Engine:
         if core.budget.held or core.receiver.discards or core.receiver.asks:
             self._park()
 
+    def relieve(self, polls: int) -> None:
+        """Acts for a thread that may be stuck on the GPU, and does nothing that could block alike.
+
+        It polls only if nobody has since the count was `polls`.
+        """
+        self._lock.acquire()
+        if self.core.failure is None and polls == self.polls:
+            self.driver.poll_all(None, False)
+            self.gpu.poll()
+        if self.core.failure is None:
+            self.change_quietly(self._decline_unplaced)
+        self._lock.release()
+
+    def _decline_unplaced(self) -> None:
+        """The stuck thread may be waiting for a transfer that a peer holds behind one of these."""
+        for peer in self.core.peers.values():
+            for message in peer.receiving if peer.state is OPEN else ():
+                if message.envelope.stamp and message.room is None:
+                    self.core.gpu_order.decline(peer, message.envelope.serial)
+
+    def _due(self, now: float) -> list[Message]:
+        return self.core.receiver.due(now, bool(self.waiters) and not self.driver.is_receiving())
+
     def _park(self) -> None:
         """Finds memory, outside the lock, for the payloads that no receive has claimed."""
-        now, driver, receiver = primitives.clock(), self.driver, self.core.receiver
+        now, receiver = primitives.clock(), self.core.receiver
         if now < self._next_parking or self.core.failure is not None:
             return
         self._next_parking = now + _PARKING_SECONDS
-        self._begin()
-        due = receiver.due(now, bool(self.waiters) and not driver.is_receiving())
-        driver.commit_quietly()
-        self._lock.release()
-        for message in due:
+        for message in self.change_quietly(self._due, now):
             scratch = message in receiver.discards
             try:
                 room = self._parking_room(message, scratch)
             except Exception as error:
-                if not is_interrupt(error):
-                    what = f"parking a message from rank {message.peer.rank}"
-                    self.fail(local_failure(self.rank, what, error))
+                reraise_interrupt(error)
+                may_wait = not scratch and message.peer.goodbye is None
+                if isinstance(error, MemoryError) and message.envelope.gpu_sizes and may_wait:
+                    message.may_park = False  # it stays with its sender, as if over the budget
+                    continue
+                what = f"parking a message from rank {message.peer.rank}"
+                self.fail(local_failure(self.rank, what, error))
                 raise
             self._begin()
             if self.core.failure is None:

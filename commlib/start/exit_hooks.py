@@ -107,5 +107,11 @@ def _close(session: Session) -> None:
 
 @atexit.register
 def _close_at_exit() -> None:
+    undefined_data = False
     for session in OPEN[::-1]:
-        reporting("at exit", partial(_close, session))
+        if reporting("at exit", partial(_close, session)):
+            undefined_data |= session.gpu.links.spoilt
+    if undefined_data:  # the program has used it unawares, and an exit handler cannot set a status
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)
