@@ -169,3 +169,8 @@ class Job:
     # Wraps a start-up step that cannot be interrupted. Past the timeout it ends the process.
     watchdog: Callable[[str], AbstractContextManager[None]]
     absent: Callable[[], str]  # names the ranks that have not started, as far as is known
+
+    @property
+    def wrapping(self) -> bool:
+        """Whether `wrap` is starting the backend, on the program's own `group`."""
+        return self.group is not None and self.launcher != "threads"

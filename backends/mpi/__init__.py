@@ -55,8 +55,7 @@ def world(job: Job) -> Any:
 
 
 def start(job: Job) -> P2PBackend:
-    wrapping = job.group is not None and job.launcher != "threads"
-    parent = job.group if wrapping else world(job)
+    parent = job.group if job.wrapping else world(job)
     from mpi4py import MPI
 
     from .transport import MpiBackend

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from commlib.arrays import runtime_named
+from commlib.arrays.dtypes import BY_NAME
 from commlib.protocol import Job, Span
 
 from .. import nccl_settings
@@ -18,14 +20,14 @@ from .rendezvous import Meeting, dist
 from .waiters import FOREVER
 
 _OPS = {"sum": "SUM", "prod": "PRODUCT", "min": "MIN", "max": "MAX"}
-# A group reads these when it is made. Left alone, torch would answer an NCCL error by ending the
-# process, and `wait` might hold the host.
+# A group reads these when it is made, and has no options for them.
 _GROUP_SETTINGS = {
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
-    "TORCH_NCCL_BLOCKING_WAIT": "0",
-    "TORCH_NCCL_ENABLE_MONITORING": "0",
-    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "25",  # after an error, torch holds its lock 4x as long
+    # The group then has no watchdog, which would answer an NCCL error by ending the process, or by
+    # having the trainer's own groups end it. `Work.wait` would hold the host, so it is not used.
+    "TORCH_NCCL_BLOCKING_WAIT": "1",
+    "TORCH_NCCL_NAN_CHECK": "0",  # NaN is a value like any other, and the warm-up's are arbitrary
 }
+_WHOLE_LINKS = 2  # those that `init` opens, before any sub-group's
 _setting = threading.Lock()
 
 
@@ -58,20 +60,28 @@ class TorchNcclLink:
 
     def __init__(self, group: Any, device: int) -> None:
         self._group, self._device = group, device
-        self._runtime = runtime_named("torch")
+        self._runtime = runtime_named(TorchNccl.runtime)
+        self._probe: Any = None  # any of the group's works, through which `check` asks NCCL
 
     def _tensor(self, span: Span, dtype: str = "uint8") -> Any:
-        return self._runtime.alias(span).view(getattr(torch, dtype))
+        """The tensor owns nothing, as the probe would hold on to it. commlib keeps the memory."""
+        flat = self._runtime.alias(Span(span.pointer, span.nbytes, None))
+        return self._runtime.typed(flat, dtype, (span.nbytes // BY_NAME[dtype].itemsize,))
 
-    def _on(self, stream: int) -> AbstractContextManager[object]:
-        """torch's stream for the group waits for the current one, and `wait` does the reverse."""
-        return self._runtime.using(self._device, stream)
+    def _enqueue(self, stream: int, start: Callable[[], Any]) -> None:
+        """torch's stream for the group waits for this one, which then waits for the work."""
+        with self._runtime.using(self._device, stream):
+            work = start()
+            work.block_current_stream()
+        if self._probe is None and not self._runtime.capturing(self._device, stream):
+            self._probe = work
 
     def exchange(
         self, sends: Sequence[tuple[int, Span]], receives: Sequence[tuple[int, Span]], stream: int
     ) -> None:
         group = self._group
-        with self._on(stream):
+
+        def start() -> Any:
             group._start_coalescing()
             try:
                 for peer, span in sends:
@@ -80,41 +90,49 @@ class TorchNcclLink:
                     group.recv([self._tensor(span)], peer, 0)
             finally:
                 work = group._end_coalescing()
-            work.wait()
+            return work
+
+        self._enqueue(stream, start)
 
     def reduce(
         self, data: Span, into: Span, dtype: str, op: str, root: int | None, stream: int
     ) -> None:
-        with self._on(stream):
+        def start() -> Any:
             tensor = self._tensor(into, dtype)
             if data.pointer != into.pointer:
-                tensor.copy_(self._tensor(data, dtype))
+                self._runtime.assign(tensor, self._tensor(data, dtype))
             call = self._group.allreduce if root is None else self._group.reduce
-            call([tensor], reduce_options(op, root)).wait()
+            return call([tensor], reduce_options(op, root))
+
+        self._enqueue(stream, start)
 
     def reduce_scatter(self, data: Span, into: Span, dtype: str, op: str, stream: int) -> None:
-        options = dist.ReduceScatterOptions()
+        options, call = dist.ReduceScatterOptions(), self._group._reduce_scatter_base
         options.reduceOp = getattr(dist.ReduceOp, _OPS[op])
-        with self._on(stream):
-            tensors = self._tensor(into, dtype), self._tensor(data, dtype)
-            self._group._reduce_scatter_base(*tensors, options).wait()
+        self._enqueue(
+            stream, lambda: call(self._tensor(into, dtype), self._tensor(data, dtype), options)
+        )
 
     def broadcast(self, data: Span, root: int, stream: int) -> None:
         options = dist.BroadcastOptions()
         options.rootRank = root
-        with self._on(stream):
-            self._group.broadcast([self._tensor(data)], options).wait()
+        self._enqueue(stream, lambda: self._group.broadcast([self._tensor(data)], options))
 
     def all_gather(self, blocks: Span, stream: int) -> None:
-        with self._on(stream):
-            whole = self._tensor(blocks)
-            own = whole.chunk(self._group.size())[self._group.rank()]
-            self._group._allgather_base(whole, own).wait()
+        nbytes, call = blocks.nbytes // self._group.size(), self._group._allgather_base
+        own = blocks.part(self._group.rank() * nbytes, nbytes)
+        self._enqueue(stream, lambda: call(self._tensor(blocks), self._tensor(own)))
 
     def check(self) -> None:
-        error = self._group.get_error()
-        if error.name != "SUCCESS":
-            raise RuntimeError(f"NCCL reports {error.name}")
+        """`is_completed` asks NCCL about the whole communicator, even once the work is over.
+
+        Only a watchdog reports success through the work's future, so here any result is an error.
+        The group's own `get_error` is the watchdog's too, and knows nothing of graphs.
+        """
+        if (probe := self._probe) is not None:
+            probe.is_completed()
+            if probe.get_future_result().done():
+                raise RuntimeError("NCCL reports an error, which torch has logged")
 
     def close(self) -> None:
         self._runtime.bind(self._device)
@@ -131,6 +149,7 @@ class TorchNccl:
 
     def __init__(self, meeting: Meeting, job: Job) -> None:
         self._meeting, self._job = meeting, job
+        self._opened = 0
 
     def bind(self, device: int, shared: bool) -> None:
         self._device = device
@@ -142,10 +161,13 @@ class TorchNccl:
     def open_link(self, members: Sequence[int], token: bytes) -> TorchNcclLink:
         meeting, options = self._meeting, dist.ProcessGroupNCCL.Options()
         options._timeout = FOREVER  # commlib keeps the deadlines; torch's would end the process
-        options.is_high_priority_stream = True  # from a pool that users' streams seldom share
+        # Each priority has a pool of 32 streams, which repeat. Sub-groups draw on the other one,
+        # so that however many there are, none shares the stream of messages or of channels.
+        options.is_high_priority_stream = self._opened < _WHOLE_LINKS
+        self._opened += 1
         options.group_name = f"commlib-{token.hex()}"
         store = dist.PrefixStore(token.hex(), meeting.store)
-        torch.cuda.set_device(self._device)
+        runtime_named(self.runtime).bind(self._device)
         with _group_settings():
             group = dist.ProcessGroupNCCL(store, members.index(meeting.rank), len(members), options)
         group.eager_connect_single_device(torch.device("cuda", self._device))
@@ -153,5 +175,14 @@ class TorchNccl:
 
 
 def transport(meeting: Meeting, job: Job) -> TorchNccl | None:
-    usable = dist.is_nccl_available() and torch.cuda.is_available()
-    return TorchNccl(meeting, job) if usable else None
+    if not (dist.is_nccl_available() and torch.cuda.is_available()):
+        return None
+    # A group's send tells the allocator of its tensor, and this one knows only its own blocks.
+    if torch.cuda.get_allocator_backend() == "cudaMallocAsync":
+        if meeting.rank == 0:
+            logging.getLogger("commlib").warning(
+                "commlib: backend 'torch' cannot use NCCL with the cudaMallocAsync allocator, so "
+                "GPU arrays go through the host. Use backend 'nccl', or torch's default allocator"
+            )
+        return None
+    return TorchNccl(meeting, job)
