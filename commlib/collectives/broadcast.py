@@ -14,7 +14,7 @@ from commlib.collectives.native import device_collectives, host_collectives
 from commlib.collectives.task import Steps, Task
 from commlib.errors import UnsupportedType, UsageError
 from commlib.gpu.destination import destination_for
-from commlib.gpu.hooks import ordered_streams
+from commlib.gpu.hooks import gpu_of, ordered_streams
 from commlib.gpu.packing import pack_now
 from commlib.interrupts import reraise_interrupt
 from commlib.objects.classes import refusal
@@ -32,6 +32,7 @@ _READY = Signature("accepted the broadcast message")
 
 class Barrier:
     def exchange(self, task: Task) -> Steps[None]:
+        gpu_of(task.view).links.verify()
         yield from agree(task, _BARRIER)
 
     def finish(self, waiter: bool) -> None:

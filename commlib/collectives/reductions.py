@@ -216,8 +216,8 @@ class Reduce(_Reduction):
         runtime = streams.runtime_for(adapter)
         span = self._destination.gpu_buffer(first, may_allocate=True) if alone else None
         with streams.on(runtime, streams.card.own_device()):
-            flats = [runtime.flat(adapter.lower(flat.arrays[i], runtime)) for i in members]
-            return GpuBucket(runtime, flats, dtype, self._op, method, span)
+            arrays = [adapter.lower(flat.arrays[i], runtime) for i in members]
+            return GpuBucket(runtime, arrays, dtype, self._op, method, span)
 
     def exchange(self, task: Task) -> Steps[None]:
         if self._check or self._plan.scalars:
@@ -330,7 +330,7 @@ class ReduceScatter(_Reduction):
             runtime = streams.runtime_for(adapter)
             with streams.on(runtime, streams.card.own_device()):
                 moved = runtime.xp.moveaxis(adapter.lower(flat.arrays[0], runtime), dim, 0)
-                self._bucket = GpuBucket(runtime, [runtime.flat(moved)], dtype, op, method)
+                self._bucket = GpuBucket(runtime, [moved], dtype, op, method)
 
     def exchange(self, task: Task) -> Steps[None]:
         yield from agree(task, self._signature)

@@ -208,7 +208,7 @@ class Receive(Operation):
         assert message is not None and self.layout is not None
         critical, call.critical = call.critical, engine
         room: Room | None = message.room
-        if self.layout.gpu_sizes:
+        if self.layout.gpu_sizes and (room is None or room.owner is not None):  # not parked
             engine.fail(local_failure(engine.rank, self.name, error))
         elif engine.core.failure is None:
             was_claimed = engine.claims.get(self) is call
