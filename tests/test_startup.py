@@ -250,16 +250,3 @@ def test_the_exit_hooks_go_with_the_communicator_and_cut_no_save_short(tmp_path,
     result = jobs.run(jobs.under_mpirun(2, jobs.script(tmp_path, source)))
     assert result.code and "saved" in result.output, result.output
     assert "AssertionError" not in result.output
-
-
-@pytest.mark.gpu
-@pytest.mark.job
-def test_wrap_changes_no_nccl_setting(tmp_path):
-    source = """
-        import os, commlib
-        from mpi4py import MPI
-        with commlib.wrap(MPI.COMM_SELF, backend="nccl"):
-            print([name for name in os.environ if name.startswith("NCCL_")])
-    """
-    result = jobs.run(jobs.under_mpirun(1, jobs.script(tmp_path, source)))
-    assert result.code == 0 and "[]" in result.output, result.output

@@ -120,14 +120,24 @@ def on_the_gpu_only():
 
 
 @contextmanager
-def capture(stream, graphs):
+def capture(stream, graphs, **options):
     """Appends the graph of the block's calls."""
     with stream:
-        stream.begin_capture()
+        stream.begin_capture(**options)
         try:
             yield
         finally:
             graphs.append(stream.end_capture())
+
+
+def open_channel(comm, like):
+    """From rank 0 to rank 1."""
+    return comm.recv_channel(0) if comm.rank else comm.send_channel(1, like=like)
+
+
+def set_timeout(comm, seconds):
+    """Shortens the configured timeout, of which `init` itself needs more."""
+    comm._session.engine.timeout = seconds
 
 
 def side_stream():

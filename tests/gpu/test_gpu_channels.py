@@ -9,6 +9,7 @@ from devices import (
     cp,
     late,
     on_the_gpu_only,
+    open_channel,
     own_gpu,
     same,
     side_stream,
@@ -21,11 +22,6 @@ import commlib
 pytestmark = pytest.mark.gpu
 
 LENGTHS = (3, 5, LARGE)
-
-
-def open_channel(comm, like):
-    """From rank 0 to rank 1."""
-    return comm.recv_channel(0) if comm.rank else comm.send_channel(1, like=like)
 
 
 @pytest.mark.ranks(2, backends=[*ANY, "local"], deadline=120)

@@ -1,4 +1,4 @@
-"""Binding devices, choosing a path, failing and closing."""
+"""Binding devices, choosing a path, and closing."""
 
 import gc
 import logging
@@ -9,18 +9,17 @@ import jobs
 import pytest
 from devices import (
     ANY,
-    DIRECT,
     LARGE,
     REAL,
     busy,
-    capture,
     cp,
     forbid,
     late,
     own_gpu,
+    real_only,
     same,
-    side_stream,
     standin_only,
+    swap,
     values,
 )
 
@@ -104,83 +103,17 @@ def test_mpi_gets_gpu_pointers_only_if_it_says_that_it_takes_them(monkeypatch):
             same(comm.all_reduce(got[2]), values(0) + values(1))
 
 
-@pytest.mark.parametrize("call", ["channel", "all_reduce"])
-@pytest.mark.ranks(2, backends=DIRECT, deadline=120)
-def test_a_stuck_transfer_is_logged_and_raised_at_the_next_call(comm, call, caplog):
-    x = cp.zeros(LARGE, "f4")
-    channel = comm.recv_channel(0) if comm.rank else comm.send_channel(1, like=x)
-    if comm.rank == 0:
-        with pytest.raises(commlib.PeerError, match="unfinished on the GPU"):
-            comm.send(None, 1)
-            comm.recv(1)
-        return
-    comm.recv(0)
-    comm._session.engine.timeout = 0.3  # init itself needs longer
-    got = channel.recv() if call == "channel" else comm.all_reduce(x, check=False)
-    got.get()  # the abort frees the stream, and nothing is thrown into this thread
-    assert "undefined" in caplog.text
-    with pytest.raises(commlib.CommTimeout, match="unfinished on the GPU.*undefined"):
-        comm.close() if call == "channel" else comm.send(x, 0)
+@real_only
+@pytest.mark.ranks(2, backends=["mpi"], deadline=60)
+def test_an_mpi_that_says_it_is_cuda_aware_takes_gpu_pointers(comm):
+    """Open MPI says so even over a UCX that has no CUDA support. A rank would crash here."""
+    from commlib_backends.mpi import cuda_aware
 
-
-@pytest.mark.job
-def test_a_job_may_choose_to_end_before_undefined_data_is_read(tmp_path):
-    source = """
-        import commlib, cupy, time
-        comm = commlib.init("nccl", timeout=60, on_gpu_failure="exit")
-        if comm.rank == 0:
-            time.sleep(30)
-        comm._session.engine.timeout = 0.3
-        print("read", comm.all_reduce(cupy.ones(100_000), check=False).get())
-    """
-    result = jobs.run(jobs.under_mpirun(2, jobs.script(tmp_path, source)), deadline=25)
-    assert result.code and "unfinished on the GPU" in result.output, result.output
-    assert "read [" not in result.output
-
-
-@standin_only
-@pytest.mark.parametrize("ends_early", [False, True])
-@pytest.mark.ranks(2, backends=["nccl"], deadline=120)
-def test_an_nccl_error_fails_every_rank_and_aborts_every_link(ends_early):
-    links = cp.standin.open_communicators()
-    with commlib.init("nccl", timeout=60) as comm:
-        x = cp.asarray(values(0))
-        with pytest.raises(commlib.PeerError, match="failed on the GPU.*NCCL"):
-            comm.barrier()
-            if comm.rank == 0:
-                comm.send(x, 1)
-                comm.recv(1)
-            cp.standin.break_nccl(ends_early)
-            with side_stream():
-                comm.all_reduce(x, check=False)  # so that two links are stuck at once
-            comm.recv(0)
-            comm.recv(0)
-        with pytest.raises(commlib.PeerError):
-            comm.barrier()
-    assert cp.standin.open_communicators() <= links
-
-
-@pytest.mark.ranks(2, backends=DIRECT, deadline=120)
-def test_a_peers_failure_ends_a_replay(comm):
-    stream, graphs = side_stream(), []
-    with stream:
-        x = comm.all_reduce(cp.ones(3, "f4"), check=False)
-        x.get()
-    with capture(stream, graphs):
-        comm.all_reduce(x, out=x, check=False)
-    if comm.rank == 0:
-        comm.recv(1)
-        graphs.clear()
-        with pytest.raises(KeyError), comm:
-            raise KeyError("no such batch")
-        return
-    # The peer's abort may reach this rank before its reason does.
-    with pytest.raises(commlib.PeerError, match="no such batch|failed on the GPU"), stream:
-        graphs[0].launch()
-        comm.send(None, 0)
-        x.get()
-        comm.barrier()
-    stream.synchronize()
+    if not cuda_aware.is_cuda_aware():
+        pytest.skip("this MPI does not say that it is CUDA-aware")
+    with own_gpu(comm):
+        for length in (3, LARGE, 200 * LARGE):  # each size has a protocol of its own
+            same(swap(comm, cp.asarray(values(comm.rank, length))), values(1 - comm.rank, length))
 
 
 @pytest.mark.ranks(2, backends=ANY, deadline=120)
