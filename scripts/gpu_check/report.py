@@ -1,0 +1,75 @@
+"""What each step came to, and the Markdown page that says so."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from gpu_check.processes import Run
+
+_OUTCOME = re.compile(r"(?m)^\S*::.* (PASSED|FAILED|ERROR|SKIPPED)\b")  # a line of `pytest -v`
+_MOST_CHARACTERS = 40_000
+_TITLES = {
+    "GPU": "commlib on a GPU",
+    "stand-in": "Not a GPU run: commlib on the stand-in for CuPy, which proves logic only",
+}
+NO_GPU = "No GPU: nothing was checked"
+
+
+@dataclass(frozen=True)
+class Result:
+    step: str
+    status: str  # passed, skipped, failed, stopped or not run
+    detail: str = ""
+    run: Run | None = None
+
+    @property
+    def is_fine(self) -> bool:
+        return self.status in ("passed", "skipped")
+
+
+def judge(step: str, run: Run) -> Result:
+    counts = Counter(outcome.lower() for outcome in _OUTCOME.findall(run.output))
+    details = [f"{count} {outcome}" for outcome, count in sorted(counts.items())]
+    if run.code is None:
+        status = "stopped"
+        details.append("it hung, or ran out of time")
+    elif run.code:
+        status = "failed"
+        details.append(f"exit code {run.code}")
+    else:
+        status = "skipped" if set(counts) == {"skipped"} else "passed"
+    return Result(step, status, ", ".join(details), run)
+
+
+def tally(results: Sequence[Result]) -> str:
+    counts = Counter(result.status for result in results)
+    return "Steps: " + ", ".join(f"{count} {status}" for status, count in counts.items()) + "."
+
+
+def title(facts: Mapping[str, str]) -> str:
+    return _TITLES.get(facts["runs on"], NO_GPU)
+
+
+def _block(text: str) -> str:
+    if len(text) > _MOST_CHARACTERS:
+        text = f"{text[: _MOST_CHARACTERS // 2]}\n[...]\n{text[-_MOST_CHARACTERS // 2 :]}"
+    return f"````text\n{text.strip()}\n````"
+
+
+def page(heading: str, facts: Mapping[str, str], results: Sequence[Result]) -> str:
+    rows = ["| step | result | seconds | detail |", "| --- | --- | --- | --- |"]
+    sections = []
+    for result in results:
+        run = result.run
+        seconds = "" if run is None else f"{run.seconds:.0f}"
+        rows.append(f"| {result.step} | {result.status} | {seconds} | {result.detail} |")
+        if run is not None:
+            sections += [f"## {result.step}: {result.status}", _block(run.output)]
+            sections += ["### Stacks", _block(run.stacks)] if run.stacks else []
+    parts = [f"# {heading}", "\n".join(f"- {name}: {value}" for name, value in facts.items())]
+    if results:
+        parts += [tally(results), "\n".join(rows), *sections]
+    return "\n\n".join(parts) + "\n"

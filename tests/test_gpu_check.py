@@ -1,0 +1,88 @@
+"""The logic of scripts/gpu-check, on the stand-in."""
+
+import re
+import runpy
+import sys
+from importlib.util import find_spec
+
+import jobs
+import pytest
+
+pytestmark = [
+    pytest.mark.job,
+    pytest.mark.skipif("standin" not in find_spec("cupy").origin, reason="needs the stand-in"),
+]
+
+HEAD = "import time, pytest\npytestmark = pytest.mark.gpu\n"
+PASSES = "def test_passes():\n    import cupy\n    assert cupy.ones(3).sum().item() == 3\n"
+FAILS = "def test_fails():\n    assert 'found' == 'wanted'\n"
+SKIPS = "def test_skips():\n    pytest.skip('no such framework')\n"
+HANGS = """
+@pytest.mark.ranks(2, backends=["mpi"], deadline=100)
+def test_hangs_on_both_ranks(comm):
+    time.sleep(100)
+"""
+
+
+def check(folder, files, *arguments):
+    paths = [jobs.script(folder, HEAD + body, f"test_{name}.py") for name, body in files.items()]
+    report = folder / "report.md"
+    command = [jobs.ROOT / "scripts" / "gpu-check", "--report", report, *paths, *arguments]
+    result = jobs.run(command, {"PYTHON": sys.executable}, deadline=100)
+    text = report.read_text()
+    rows = re.findall(r"(?m)^\| (?:\S*test_)?([\w-]+)(?:\.py)? \| ([a-z ]+) \|", text)
+    return result, text, dict(rows[1:])
+
+
+def test_without_a_gpu_it_says_so_and_runs_nothing(tmp_path):
+    result, report, statuses = check(tmp_path, {"good": PASSES})
+    assert result.code == 2 and "No GPU" in result.output, result.output
+    assert report.startswith("# No GPU") and not statuses
+
+
+def test_a_runtime_that_runs_no_kernel_is_no_gpu(tmp_path):
+    (tmp_path / "cupy.py").write_text("import numpy\narange = numpy.zeros\n")
+    source = f"""
+        import runpy, sys
+        sys.path[:0] = [{str(tmp_path)!r}, "scripts"]
+        import cupy
+        runpy.run_module("gpu_check.probe", run_name="__main__")
+    """
+    result = jobs.run([sys.executable, jobs.script(tmp_path, source)], cwd=jobs.ROOT)
+    assert '"runs on": "nothing"' in result.output and "wrong sum" in result.output, result.output
+
+
+def test_a_clean_run_names_the_stand_in_the_versions_and_what_was_skipped(tmp_path):
+    files = {"good": PASSES + SKIPS, "absent": SKIPS}
+    result, report, statuses = check(tmp_path, files, "pipeline-torch", "--allow-stand-in")
+    assert result.code == 0, result.output
+    assert statuses == {"good": "passed", "absent": "skipped", "pipeline-torch": "skipped"}
+    assert report.startswith("# Not a GPU run") and "Not a GPU run" in result.output
+    assert "1 passed, 1 skipped" in report and "no such framework" in report
+    assert re.search(r"numpy \d", report) and sys.version.split()[0] in report
+
+
+def test_it_goes_on_after_a_hang_and_a_failure_and_gives_each_ranks_stack(tmp_path):
+    files = {"stuck": FAILS + HANGS, "bad": FAILS, "good": PASSES}
+    result, report, statuses = check(tmp_path, files, "--allow-stand-in", "--step-seconds=12")
+    assert result.code == 1, result.output
+    assert list(statuses.items()) == [("stuck", "stopped"), ("bad", "failed"), ("good", "passed")]
+    stuck = report.split("\n## ")[1]
+    assert "'found' == 'wanted'" in stuck and stuck.count(" in test_hangs_on_both_ranks") == 2
+    assert not any(map(jobs.is_running, re.findall(r"Process (\d+)", stuck)))
+
+
+def test_steps_for_which_no_time_is_left_fail_the_check(tmp_path):
+    files = {"slow": "time.sleep(100)", "good": PASSES}
+    result, _, statuses = check(tmp_path, files, "--allow-stand-in", "--seconds=1", "--jobs=1")
+    assert result.code == 1 and statuses["good"] == "not run", result.output
+
+
+def test_every_file_with_gpu_tests_is_a_step():
+    steps = runpy.run_path(str(jobs.ROOT / "scripts" / "gpu_check" / "steps.py"))
+    marked = {
+        str(path.relative_to(jobs.ROOT))
+        for path in jobs.ROOT.glob("tests/**/test_*.py")
+        if re.search(r"(?m)^(@|pytestmark = \[?)pytest\.mark\.gpu", path.read_text())
+    }
+    assert marked - {"tests/gpu/test_gpu_standin.py"} == set(steps["TEST_FILES"])
