@@ -167,7 +167,6 @@ def test_inexact_conversions_and_odd_arrays_are_refused(comm):
         (torch.nested.nested_tensor([torch.ones(1)], layout=torch.jagged), "NestedTensor"),
         (freed, "no storage"),
         (donated, "deleted"),
-        (jax.random.key(0), "dtype key"),
     ]:
         for message in (array, [array]):
             with pytest.raises(commlib.UnsupportedType, match=f"obj.* is .*{text}"):

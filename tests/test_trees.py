@@ -94,11 +94,11 @@ def test_a_class_must_be_registered_on_both_sides(comm):
 
 
 def test_subclasses_and_odd_keys_are_refused(alone):
-    for value in (enum.IntEnum("Color", "red").red, type("Text", (str,), {})(), bytearray(1)):
+    for value in (enum.IntEnum("Color", "red").red, type("Text", (str,), {})(), object()):
         with pytest.raises(commlib.UnsupportedType, match=r"obj\[0\].left is a"):
             alone.send([Pair(value, 0)], 0)
-    with pytest.raises(commlib.UnsupportedType, match="frozenset as a key"):
-        alone.send({frozenset(): 1}, 0)
+    with pytest.raises(commlib.UnsupportedType, match="object as a key"):
+        alone.send({object(): 1}, 0)
     with pytest.raises(commlib.UnsupportedType, match="dataclass or a named tuple"):
         commlib.register(dict)
 

@@ -128,7 +128,7 @@ class Call:
         self.critical: object = None  # an engine that must fail if the call is cut short now
         self.in_step: BaseException | None = None  # unless by this error, which the peers expect
         self.what = "a call"  # for that failure's text
-        self.afterwards: Sequence[Callable[[], object]] = ()  # closes that a signal handler asked for
+        self.afterwards: Sequence[Callable[[], object]] = ()  # closes that a handler asked for
 
     def run(self, function: Callable[[Call, Any], Any], arguments: Any) -> Any:
         if primitives.thread_value() is not None:
