@@ -69,14 +69,14 @@ def _drain(
 def leave(call: Call, view: GroupView, how: str | None) -> None:
     """Closes a sub-group."""
     engine = view.engine
-    if engine.core.failure is not None:
-        if how is None:  # and otherwise an exception is on its way already
-            engine.gpu.check_delivered()
-        return
-    lost = _drain(call, view, (), how or "closed this sub-group")
-    engine.step(call, False)
-    if view.gpu_link is not None:
-        engine.gpu.close([view.gpu_link])
+    lost = None
+    if engine.core.failure is None:
+        lost = _drain(call, view, (), how or "closed this sub-group")
+        engine.step(call, False)
+        if view.gpu_link is not None:
+            engine.gpu.close([view.gpu_link])
+    if how is None:  # and otherwise an exception is on its way already
+        engine.gpu.check_delivered()
     if lost is not None:
         raise lost
 
