@@ -20,9 +20,9 @@ from commlib.errors import (
     UsageError,
 )
 from commlib.gpu.destination import GpuDestination
-from commlib.gpu.hooks import gpu_of, ordered_streams
+from commlib.gpu.hooks import gpu_of
 from commlib.gpu.packing import enter_streams, pack_now
-from commlib.gpu.streams import CallStreams
+from commlib.gpu.streams import CallStreams, ordered_streams
 from commlib.interrupts import reraise_interrupt
 from commlib.protocol import Span
 from commlib.runtime import receive as receives

@@ -14,7 +14,8 @@ from commlib.arrays.runtime import StreamHandle
 from commlib.collectives import calls, groups
 from commlib.collectives.broadcast import Barrier, Broadcast
 from commlib.collectives.exchange import AllToAll, Gather, Scatter
-from commlib.collectives.reductions import Reduce, ReduceScatter
+from commlib.collectives.reduce_scatter import ReduceScatter
+from commlib.collectives.reductions import Reduce
 from commlib.collectives.task import Shared
 from commlib.eager import eager
 from commlib.errors import UsageError
@@ -246,9 +247,8 @@ class Communicator:
         timeout: float | None = None,
     ) -> Any:
         """The reduction on the root, and None elsewhere."""
-        return self._run(
-            "reduce", name, timeout, lambda: Reduce(self._shared, "reduce", obj, op, root)
-        )
+        prepare = partial(Reduce, self._shared, "reduce", obj, op, root, None, True)
+        return self._run("reduce", name, timeout, prepare)
 
     def all_gather(
         self,

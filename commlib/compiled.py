@@ -16,7 +16,6 @@ from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
 from importlib.util import find_spec, spec_from_file_location
 
 MANIFEST = f"manifest{EXTENSION_SUFFIXES[0]}.json"
-_TWIN = "commlib.primitives"  # the one module that is compiled from a .pyx
 _PACKAGE = os.path.dirname(__file__)
 _BUILT = os.path.join(_PACKAGE, "_built")
 
@@ -36,8 +35,8 @@ def checksum(modules: Iterable[str], folders: Mapping[str, str]) -> str:
     for module in modules:
         package, *rest = module.split(".")
         stem = os.path.join(folders[package], *rest)
-        for suffix in (".py", ".pxd", ".pyx") if module == _TWIN else (".py", ".pxd"):
-            with open(stem + suffix, "rb") as source:
+        for path in filter(os.path.exists, [stem + suffix for suffix in (".py", ".pxd", ".pyx")]):
+            with open(path, "rb") as source:
                 digest.update(source.read())
     return digest.hexdigest()
 

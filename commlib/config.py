@@ -29,10 +29,12 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     max_buffered_bytes: Annotated[int, msgspec.Meta(ge=0, le=1 << 60)] = 1 << 30
     trace: str | None = None
     on_gpu_failure: Literal["raise", "exit"] = "raise"
+    shared_memory: bool = True
 
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 
+_SWITCHES = {"yes": True, "on": True, "no": False, "off": False}  # which YAML takes too
 _KEYS = Config.__struct_fields__
 _EXPECTED = {
     "backend": "a backend's name",
@@ -43,6 +45,7 @@ _EXPECTED = {
     "max_buffered_bytes": "a whole number of bytes",
     "trace": "the path of a folder",
     "on_gpu_failure": '"raise" or "exit"',
+    "shared_memory": "true or false",
 }
 
 
@@ -65,6 +68,8 @@ def _value(key: str, given: Any, source: str) -> Any:
             value = str(value)
         elif key == "trace" and str(value).lower() in ("true", "1", "false", "0", ""):
             value = "commlib-trace" if str(value).lower() in ("true", "1") else None
+        elif key == "shared_memory" and isinstance(value, str):
+            value = _SWITCHES.get(value.lower(), value)
         elif key.endswith(("backend", "failure")) and isinstance(value, str):
             value = value.lower()
         return getattr(msgspec.convert({key: value}, Config, strict=False), key)

@@ -1,6 +1,8 @@
 cimport cython
 from cpython.pythread cimport PyThread_type_lock
 
+cdef char* part(buffer, Py_ssize_t start, Py_ssize_t nbytes, bint writable) except NULL
+cdef void move(char* into, char* start, Py_ssize_t nbytes) noexcept
 cpdef unsigned long long read_word(buffer, Py_ssize_t start)
 cpdef int write_word(buffer, Py_ssize_t start, unsigned long long value) except -1
 cpdef bytes read_bytes(buffer, Py_ssize_t start, Py_ssize_t nbytes)

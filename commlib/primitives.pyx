@@ -46,7 +46,7 @@ cdef inline Py_ssize_t _nbytes(array) noexcept:
     return nbytes
 
 
-cdef inline char* _part(buffer, Py_ssize_t start, Py_ssize_t nbytes, bint writable) except NULL:
+cdef char* part(buffer, Py_ssize_t start, Py_ssize_t nbytes, bint writable) except NULL:
     cdef char* data
     cdef Py_ssize_t size
     cdef Py_buffer* view
@@ -70,8 +70,18 @@ cdef inline char* _part(buffer, Py_ssize_t start, Py_ssize_t nbytes, bint writab
     return data + start if nbytes else <char*>b""
 
 
+cdef void move(char* into, char* start, Py_ssize_t nbytes) noexcept:
+    # On AMD's processors, memmove's way with long runs is ten times slower if the target is a few
+    # bytes further into its page than the source. malloc puts an array just so after its frame.
+    cdef bint is_slow = not 0 < into - start < nbytes and (into - start) & 4095 < 64
+    while is_slow and nbytes > 2048:
+        memmove(into, start, 2048)
+        into, start, nbytes = into + 2048, start + 2048, nbytes - 2048
+    memmove(into, start, nbytes)
+
+
 cpdef unsigned long long read_word(buffer, Py_ssize_t start):
-    cdef unsigned char* data = <unsigned char*>_part(buffer, start, 8, False)
+    cdef unsigned char* data = <unsigned char*>part(buffer, start, 8, False)
     cdef unsigned long long value = 0
     cdef int place
     for place in range(8):
@@ -80,7 +90,7 @@ cpdef unsigned long long read_word(buffer, Py_ssize_t start):
 
 
 cpdef int write_word(buffer, Py_ssize_t start, unsigned long long value) except -1:
-    cdef unsigned char* data = <unsigned char*>_part(buffer, start, 8, True)
+    cdef unsigned char* data = <unsigned char*>part(buffer, start, 8, True)
     cdef int place
     for place in range(8):
         data[place] = <unsigned char>(value >> 8 * place)
@@ -88,7 +98,7 @@ cpdef int write_word(buffer, Py_ssize_t start, unsigned long long value) except 
 
 
 cpdef bytes read_bytes(buffer, Py_ssize_t start, Py_ssize_t nbytes):
-    return PyBytes_FromStringAndSize(_part(buffer, start, nbytes, False), nbytes)
+    return PyBytes_FromStringAndSize(part(buffer, start, nbytes, False), nbytes)
 
 
 cpdef bytearray new_buffer(Py_ssize_t nbytes):
@@ -98,8 +108,8 @@ cpdef bytearray new_buffer(Py_ssize_t nbytes):
 cpdef int copy(
     target, Py_ssize_t target_start, source, Py_ssize_t source_start, Py_ssize_t nbytes
 ) except -1:
-    cdef char* into = _part(target, target_start, nbytes, True)
-    memmove(into, _part(source, source_start, nbytes, False), nbytes)
+    cdef char* into = part(target, target_start, nbytes, True)
+    move(into, part(source, source_start, nbytes, False), nbytes)
     return 0
 
 
@@ -119,7 +129,7 @@ cpdef memory_of(buffer):
         return buffer
     array = buffer
     cdef cnp.npy_intp nbytes = _nbytes(<cnp.ndarray?>array)
-    cdef char* data = _part(array, 0, nbytes, False)
+    cdef char* data = part(array, 0, nbytes, False)
     cdef cnp.ndarray flat = cnp.PyArray_SimpleNewFromData(1, &nbytes, cnp.NPY_UINT8, data)
     cnp.set_array_base(flat, array)
     if not cnp.PyArray_ISWRITEABLE(<cnp.ndarray>array):
@@ -170,7 +180,7 @@ cpdef bint are_apart(list buffers) except -1:
         else:
             size = nbytes_of(buffer)
         if size:
-            spans[count] = _Span(_part(buffer, 0, size, False), size)
+            spans[count] = _Span(part(buffer, 0, size, False), size)
             count += 1
     qsort(spans, count, sizeof(_Span), _by_start)
     for place in range(1, count):

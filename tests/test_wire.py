@@ -181,7 +181,7 @@ def test_garbage_from_a_peer_fails_the_communicator(comm):
             comm.recv(1)
         return
     engine = comm._view.engine
-    engine.change(engine.core.peers[0].connection.send_frame, bytearray(wrapped(b"garbage")))
+    engine.change(engine.core.peers[0].connection.going.send_frame, bytearray(wrapped(b"garbage")))
     with pytest.raises(commlib.PeerError, match="rank 0 failed with ProtocolError"):
         comm.recv(0)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from mpi4py import MPI
 
@@ -69,6 +69,9 @@ class MpiBackend:
             time.sleep(seconds)
         else:
             os.sched_yield()
+
+    def share_host(self, wake: Callable[[], None]) -> None:
+        """MPI is polled, so it wakes nobody."""
 
     def open_collectives(self, members: Sequence[int], name: str) -> MpiCollectives:
         whole = self._origin.Get_group()

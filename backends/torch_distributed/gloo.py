@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
@@ -105,6 +105,9 @@ class GlooBackend:
         if src == ANY_SOURCE:
             return self._waiters.start((src, lane), self._group.recv_anysource, (tensors, lane))
         return self._waiters.start((src, lane), self._group.recv, (tensors, src, lane))
+
+    def share_host(self, wake: Callable[[], None]) -> None:
+        self._waiters.wake = wake
 
     def open_collectives(self, members: Sequence[int], name: str) -> GlooCollectives:
         # A store's client serves one wait at a time, and groups may open in any order.

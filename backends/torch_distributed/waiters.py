@@ -54,6 +54,7 @@ class Waiting:
 class Waiters:
     def __init__(self) -> None:
         self.wakeup = Wakeup()
+        self.wake: Callable[[], None] = self.wakeup.notify
         self.jobs: SimpleQueue[Waiting | None] = SimpleQueue()
         self.shortage: tuple[str, float] | None = (
             None  # while every thread waits, and none can start
@@ -129,7 +130,7 @@ class Waiters:
             if self._last.get(waiting.key) is waiting:
                 self._last.pop(waiting.key, None)  # at worst, its successor is asked about apart
             following, waiting.next = waiting.next, None
-            self.wakeup.notify()
+            self.wake()
             waiting = following
 
     def stop(self, seconds: float) -> bool:

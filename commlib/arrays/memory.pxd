@@ -1,1 +1,3 @@
-# Compiled, with no C types.
+cdef object _empty, _SMALLEST, _LARGEST
+
+cpdef allocate(tuple shape, dtype, bint aligned=*)

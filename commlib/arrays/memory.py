@@ -10,7 +10,6 @@ import weakref
 from bisect import bisect_right
 from collections.abc import Iterable
 from itertools import accumulate
-from math import prod
 from time import monotonic
 from typing import Any
 
@@ -23,6 +22,7 @@ _SMALLEST = 512 << 10  # malloc recycles smaller blocks by itself
 _LARGEST = 256 << 20
 _MOST_BLOCKS = 4
 _KEEP_SECONDS = 1.0
+_empty = np.empty
 
 
 class _Storage(np.ndarray[Any, Any]):
@@ -62,9 +62,11 @@ def _take(smallest: int, largest: int) -> _Block | None:
 
 
 def allocate(shape: tuple[int, ...], dtype: DType, aligned: bool = False) -> Array:
-    nbytes = prod(shape) * dtype.itemsize
+    nbytes = dtype.itemsize
+    for length in shape:
+        nbytes *= length
     if not _SMALLEST <= nbytes <= _LARGEST:
-        return _Block(nbytes).lend(shape, dtype) if aligned and nbytes else np.empty(shape, dtype)
+        return _Block(nbytes).lend(shape, dtype) if aligned and nbytes else _empty(shape, dtype)
     block = _take(nbytes, nbytes + nbytes // 4)
     if block is None:
         trim()

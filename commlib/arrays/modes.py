@@ -13,18 +13,21 @@ from typing import Any, TypeVar
 _T = TypeVar("_T")
 Modes = tuple[Any, Any]  # torch's and JAX's, or None for one that has not been imported
 
+_MODULES = sys.modules  # typed, once compiled
 _imported: dict[str, Any] = {}
 
 
 def _module(name: str) -> Any:
-    module = sys.modules.get(name)
-    if module is None or getattr(module.__spec__, "_initializing", False):
+    module = _MODULES.get(name)
+    if module is None or name in _imported:
+        return module
+    if getattr(module.__spec__, "_initializing", False):
         return None  # another thread may be in the middle of the import
     return _imported.setdefault(name, module)
 
 
 def current() -> Modes:
-    torch, jax = _imported.get("torch") or _module("torch"), _imported.get("jax") or _module("jax")
+    torch, jax = _module("torch"), _module("jax")
     of_torch = of_jax = None
     if torch is not None:
         # Asking for the default device is slow, and it is set by a mode on this stack.
@@ -33,6 +36,11 @@ def current() -> Modes:
     if jax is not None:
         of_jax = jax.config.jax_enable_x64, jax.config.jax_default_device
     return of_torch, of_jax
+
+
+def differ(modes: Modes | None) -> bool:
+    """True if these are some other place's modes."""
+    return modes is not None and modes != current()
 
 
 def within(modes: Modes, function: Callable[..., _T], *arguments: Any) -> _T:

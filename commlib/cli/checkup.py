@@ -15,6 +15,7 @@ import numpy as np
 
 import commlib
 from commlib import compiled
+from commlib.runtime.neighbours import Neighbours
 from commlib.start import launch
 
 _LENGTHS = (3, 1 << 18)  # one array travels inside the header's frame, and one after it
@@ -35,6 +36,7 @@ class Checkup(msgspec.Struct):
     overall: Finding
     frameworks: dict[str, Finding] = {}
     ranks: list[str] = []
+    shared_memory: str = ""  # rank 0's
 
 
 def failed(backend: str, error: Exception) -> Checkup:
@@ -82,6 +84,10 @@ def _exchange(comm: commlib.Communicator, framework: str) -> Finding:
     return Finding("ok")
 
 
+def neighbours_of(comm: commlib.Communicator) -> Neighbours:
+    return comm._view.engine.driver.neighbours
+
+
 def examine(backend: str, frameworks: Sequence[str], timeout: float) -> Checkup:
     """Every rank calls it."""
     loaded = {name: _load(name) for name in frameworks}  # before init, which looks for their GPUs
@@ -100,8 +106,11 @@ def examine(backend: str, frameworks: Sequence[str], timeout: float) -> Checkup:
                 )
         versions = [f"{name} {own.detail}" for name, own in loaded.items() if own.status == "ok"]
         engine = f"engine {'compiled' if compiled.IN_USE == compiled.COMPILED else 'uncompiled'}"
-        ranks = comm.all_gather(", ".join([socket.gethostname(), comm.device, *versions, engine]))
-        return Checkup(comm.backend, Finding("ok"), findings, ranks)
+        facts = ", ".join([socket.gethostname(), comm.device, *versions, engine])
+        ranks, sharing = zip(*comm.all_gather((facts, neighbours_of(comm).describe())))
+        if len(set(sharing)) > 1:
+            ranks = tuple(f"{rank}, shared memory {how}" for rank, how in zip(ranks, sharing))
+        return Checkup(comm.backend, Finding("ok"), findings, list(ranks), sharing[0])
 
 
 def _main(folder: str, backend: str, timeout: str, *frameworks: str) -> None:

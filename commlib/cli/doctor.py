@@ -69,6 +69,8 @@ def _show(console: Console, results: Sequence[Checkup], frameworks: Sequence[str
     for result in results:
         findings = [result.overall, *result.frameworks.values()]
         table.add_row(result.backend, *(Text(f.status, _COLOURS[f.status]) for f in findings))
+        if result.shared_memory:
+            advice[f"shared memory on {result.backend}", result.shared_memory] = None
         if result.overall.status != "ok":
             advice[f"backend {result.backend}", result.overall.detail] = None
         for name, finding in result.frameworks.items():

@@ -16,6 +16,8 @@ import msgspec
 
 from commlib.collectives.task import Refusal, Steps, Task, name_ranks
 from commlib.errors import MismatchError
+from commlib.protocol import Bytes
+from commlib.runtime.operation import Operation
 from commlib.wire.scalars import DECODE_ERRORS, encode, unreadable
 
 Notes = dict[int, bytes]  # by rank
@@ -44,51 +46,65 @@ def decoded(decode: Callable[[bytes], Any], data: bytes) -> Any:
         raise unreadable("a collective's message", error) from None
 
 
-def _spread(
-    task: Task, digest: bytes, note: bytes | None, letters: Notes
-) -> Steps[tuple[bytes, Notes, Notes]]:
-    rank, size = task.rank, task.size
-    notes = {} if note is None else {rank: note}
-    mail = [(rank, dst, letter) for dst, letter in letters.items()]
-    horizon, distance = task.view.engine.core.gpu_order.horizon(), 1
-    while distance < size:
-        # In the last round the peer lacks only some of what this rank has.
-        fresh = {r: n for r, n in notes.items() if (rank - r) % size < size - distance}
-        # A letter moves in the rounds whose distances add up to its way.
-        going = [each for each in mail if (each[1] - rank) % size & distance]
-        mail = [each for each in mail if not (each[1] - rank) % size & distance]
-        message = encode((digest, fresh, going, horizon))
-        reply = yield from task.trade(message, rank + distance, rank - distance)
-        theirs, their_notes, their_mail, their_horizon = decoded(_decode_round, reply)
-        horizon = max(horizon, their_horizon)
-        notes |= their_notes
-        mail += their_mail
-        digest = digest if digest == theirs else _DISCORD
-        distance *= 2
-    task.horizon = horizon
-    return digest, notes, {src: letter for src, _, letter in mail}
+class Agreement:
+    def __init__(
+        self, task: Task, signature: Signature, note: Bytes | None, letters: Notes | None
+    ) -> None:
+        self._task, self._signature = task, signature
+        self._label = b"" if task.label is None else f" named {task.label!r}".encode()
+        self._digest = signature.digest
+        if self._label:
+            self._digest += Signature(repr(self._label)).digest
+        self._restart(note)
+        self._mail = [(task.rank, dst, text) for dst, text in letters.items()] if letters else []
+        self._horizon = task.view.engine.core.gpu_order.horizon()
+
+    def _restart(self, note: Any) -> None:
+        self._notes: Notes = {} if note is None else {self._task.rank: note}
+        self._distance = 1
+
+    def _start_round(self) -> list[Operation]:
+        rank, size, distance = self._task.rank, self._task.size, self._distance
+        fresh, going = self._notes, self._mail
+        if 2 * distance > size:  # in this last round, the peer has some of the notes already
+            fresh = {r: note for r, note in fresh.items() if (rank - r) % size < size - distance}
+        if going:  # a letter moves in the rounds whose distances add up to its way
+            self._mail = [each for each in going if not (each[1] - rank) % size & distance]
+            going = [each for each in going if (each[1] - rank) % size & distance]
+        message = encode((self._digest, fresh, going, self._horizon))
+        return self._task.trade(message, rank + distance, rank - distance)
+
+    def _end_round(self, replies: list[Any]) -> None:
+        digest, notes, mail, horizon = decoded(_decode_round, replies[0])
+        self._horizon = max(self._horizon, horizon)
+        self._notes.update(notes)
+        self._mail += mail
+        if digest != self._digest:
+            self._digest = _DISCORD
+        self._distance *= 2
+
+    def rounds(self) -> Steps[Notes]:
+        """Gives everyone's notes. If signatures differ, all raise, and show who passed what."""
+        while self._distance < self._task.size:
+            self._end_round((yield self._start_round()))
+        self._task.horizon = self._horizon
+        if self._digest:
+            return self._notes
+        call, newline, leaves = self._signature.text.partition(b"\n")
+        self._restart(call + self._label + newline + leaves)
+        self._mail = []
+        while self._distance < self._task.size:
+            self._end_round((yield self._start_round()))
+        text = f"{self._task}: ranks disagree in {self._task.name}."
+        raise Refusal(MismatchError(text + _who_passed_what(self._notes)))
+
+    def letters(self) -> Notes:
+        """Gives the letters to this rank, by their senders."""
+        return {src: letter for src, _, letter in self._mail}
 
 
-def agree_by_letter(
-    task: Task, signature: Signature, note: bytes | None, letters: Notes
-) -> Steps[tuple[Notes, Notes]]:
-    """Gives everyone's notes, and the letters to this rank by their senders.
-
-    If signatures differ, every rank raises and shows who passed what.
-    """
-    label = b"" if task.label is None else f" named {task.label!r}".encode()
-    digest = signature.digest + (label and Signature(repr(label)).digest)
-    digest, notes, received = yield from _spread(task, digest, note, letters)
-    if digest != _DISCORD:
-        return notes, received
-    call, newline, leaves = signature.text.partition(b"\n")
-    _, texts, _ = yield from _spread(task, _DISCORD, call + label + newline + leaves, {})
-    raise Refusal(MismatchError(f"{task}: ranks disagree in {task.name}.{_who_passed_what(texts)}"))
-
-
-def agree(task: Task, signature: Signature, note: bytes | None = None) -> Steps[Notes]:
-    notes, _ = yield from agree_by_letter(task, signature, note, {})
-    return notes
+def agree(task: Task, signature: Signature, note: Bytes | None = None) -> Steps[Notes]:
+    return Agreement(task, signature, note, None).rounds()
 
 
 def refuse(task: Task, error: Exception) -> Steps[None]:

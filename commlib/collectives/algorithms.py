@@ -13,7 +13,9 @@ import numpy as np
 from commlib.arrays.dtypes import Array
 from commlib.collectives.task import Steps, Task
 
-_RING_FROM = 256 << 10  # bytes; below this a tree's fewer steps beat a ring's fewer bytes
+# Bytes for each rank. Below the first, a tree's fewer steps beat a ring's fewer bytes. A ring takes
+# no more than the second at a time, so that what it has received is still cached when it adds.
+_RING_FROM, _RING_PIECE = 32 << 10, 1 << 20
 
 
 def split_counts(total: int, parts: int) -> list[int]:
@@ -83,14 +85,17 @@ def all_gather(task: Task, parts: Sequence[Array]) -> Steps[None]:
 
 
 def all_reduce(task: Task, data: Array, into: Array, ufunc: np.ufunc) -> Steps[None]:
-    if data.nbytes < _RING_FROM:
+    if data.nbytes < _RING_FROM * task.size:
         yield from reduce(task, data, into, ufunc, 0)
         yield from broadcast(task, [into], 0)
         return
-    counts = split_counts(len(data), task.size)
-    parts = blocks(into, counts)
-    yield from reduce_scatter(task, data, parts[task.rank], counts, ufunc)
-    yield from all_gather(task, parts)
+    step = _RING_PIECE * task.size // data.itemsize
+    for start in range(0, len(data), step):
+        slab = data[start : start + step]
+        counts = split_counts(len(slab), task.size)
+        parts = blocks(into[start : start + step], counts)
+        yield from reduce_scatter(task, slab, parts[task.rank], counts, ufunc)
+        yield from all_gather(task, parts)
 
 
 def all_to_all(task: Task, outgoing: Sequence[Array], incoming: Sequence[Array]) -> Steps[None]:

@@ -14,8 +14,9 @@ from commlib.collectives.native import device_collectives, host_collectives
 from commlib.collectives.task import Steps, Task
 from commlib.errors import UnsupportedType, UsageError
 from commlib.gpu.destination import destination_for
-from commlib.gpu.hooks import gpu_of, ordered_streams
+from commlib.gpu.hooks import gpu_of
 from commlib.gpu.packing import pack_now
+from commlib.gpu.streams import ordered_streams
 from commlib.interrupts import reraise_interrupt
 from commlib.objects.classes import refusal
 from commlib.primitives import memory_of

@@ -1,4 +1,4 @@
-"""One flat run of values to reduce, on the host or on the GPU."""
+"""One flat run of values to reduce on the host."""
 
 from __future__ import annotations
 
@@ -7,16 +7,17 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy import errstate
 
+from commlib import primitives
 from commlib.arrays.dtypes import BY_NAME, Array
 from commlib.arrays.memory import allocate
-from commlib.arrays.runtime import Runtime
 from commlib.collectives import algorithms
+from commlib.collectives.agreement import Notes
 from commlib.collectives.arithmetic import UFUNCS, Method, host_work, native_method
 from commlib.collectives.native import host_collectives
 from commlib.collectives.task import Steps, Task
-from commlib.primitives import memory_of
-from commlib.protocol import MAX_TRANSFER, DeviceCollectives, Span
+from commlib.protocol import MAX_TRANSFER
 from commlib.runtime.operation import Operation
 from commlib.runtime.transport import pieces
 
@@ -24,8 +25,37 @@ from commlib.runtime.transport import pieces
 def _converted(values: Array, dtype: str) -> Array:
     if values.dtype == BY_NAME[dtype]:
         return values
-    with np.errstate(all="ignore"):
+    with errstate(all="ignore"):
         return values.astype(BY_NAME[dtype])
+
+
+class Rider:
+    """Values so few that they ride on the agreement, at `start` in each rank's note.
+
+    Every rank then reduces them all in the order of the ranks, and so gets the same bits.
+    """
+
+    def __init__(self, start: int, nbytes: int, dtype: str, op: str) -> None:
+        self.start, self.nbytes = start, nbytes
+        self._dtype, self._work = BY_NAME[dtype], BY_NAME[host_work(dtype)]
+        self.count = nbytes // self._dtype.itemsize
+        self._ufunc, self._is_mean = UFUNCS[op], op == "mean"
+
+    def result(self, notes: Notes, first: int, count: int) -> Array:
+        """Reduces `count` of the values, from the one at `first`."""
+        start = self.start + first * self._dtype.itemsize
+        with errstate(all="ignore"):
+            total = self._values(notes[0], start, count)
+            for rank in range(1, len(notes)):
+                total = self._ufunc(total, self._values(notes[rank], start, count))
+            if self._is_mean:
+                total = total / len(notes)
+            return total if self._work is self._dtype else total.astype(self._dtype)
+
+    def _values(self, note: Any, start: int, count: int) -> Array:
+        values = primitives.new_array((count,), self._dtype)
+        primitives.copy(values, 0, note, start, primitives.nbytes_of(values))
+        return values if self._work is self._dtype else values.astype(self._work)
 
 
 class HostBucket:
@@ -62,7 +92,9 @@ class HostBucket:
             if data is not into and getattr(native, "in_place", False):
                 into[...] = data
                 data = into
-            for source, target in zip(pieces(memory_of(data)), pieces(memory_of(into))):
+            for source, target in zip(
+                pieces(primitives.memory_of(data)), pieces(primitives.memory_of(into))
+            ):
                 source = target if data is into else source
                 start = partial(native.reduce, source, target, method.wire, method.op, root)
                 if (flight := task.native(start, len(source))) is None:
@@ -82,7 +114,7 @@ class HostBucket:
         self._reduced = into = allocate((counts[task.rank],), data.dtype)
         if (native := task.shared.host) and method and 0 < data.nbytes <= MAX_TRANSFER:
             sizes = [count * data.itemsize for count in counts]
-            buffers = memory_of(data), memory_of(into)
+            buffers = primitives.memory_of(data), primitives.memory_of(into)
             start = partial(native.reduce_scatter, *buffers, sizes, method.wire, method.op)
             if flight := task.native(start, data.nbytes):
                 yield [flight]
@@ -93,77 +125,9 @@ class HostBucket:
     def result(self, size: int) -> Array:
         values = self._reduced
         if self._op == "mean":
-            with np.errstate(all="ignore"):
+            with errstate(all="ignore"):
                 values /= size
         if self._target is None or values is self._target:
             return _converted(values, self._dtype)
         self._target[...] = _converted(values, self._dtype)
         return self._target
-
-
-class GpuBucket:
-    """Make it, and take its result, with the caller's stream current."""
-
-    def __init__(
-        self,
-        runtime: Runtime,
-        arrays: list[Any],
-        dtype: str,
-        op: str,
-        method: Method,
-        target: Span | None = None,
-    ) -> None:
-        self.runtime, self._dtype, self._op, self._method = runtime, dtype, op, method
-        self._arrays = arrays  # which may be JAX's copies, that nothing else keeps alive
-        xp, flats = runtime.xp, [runtime.flat(array) for array in arrays]
-        flat = runtime.joined(flats) if len(flats) > 1 else flats[0]
-        self._count = len(flat) // BY_NAME[dtype].itemsize
-        values = runtime.typed(flat, dtype, (self._count,))
-        if method.work != dtype:
-            values = runtime.astype(values, method.work)
-        if method.nan_flags:
-            flags = runtime.astype(xp.isnan(values), method.work)
-            values = xp.concatenate([values, flags if op == "max" else -flags])
-        self._data = runtime.span(runtime.flat(values))
-        self._converted = method.work != dtype or method.nan_flags
-        self._target = target
-        if self._converted or len(flats) > 1:
-            self._into = self._data
-        elif target and 0 < abs(target.pointer - self._data.pointer) < target.nbytes:
-            runtime.assign(runtime.alias(target), runtime.joined(flats))  # NCCL allows no shift
-            self._into = self._data = target
-        else:
-            self._into = target or runtime.span(runtime.empty(self._data.nbytes))
-        self._kept = slice(0, self._count)
-
-    def reduce(self, link: DeviceCollectives, root: int | None, stream: int) -> None:
-        link.reduce(self._data, self._into, self._method.wire, self._method.op, root, stream)
-
-    def reduce_scatter(
-        self, link: DeviceCollectives, counts: Sequence[int], rank: int, stream: int
-    ) -> None:
-        start = sum(counts[:rank])
-        self._kept = slice(start, start + counts[rank])
-        if len(set(counts)) > 1 or self._method.nan_flags:  # NCCL scatters equal blocks only
-            self.reduce(link, None, stream)
-            return
-        nbytes = self._data.nbytes // len(counts)
-        block = self._into.part(rank * nbytes, nbytes)
-        link.reduce_scatter(self._data, block, self._method.wire, self._method.op, stream)
-
-    def result(self, size: int) -> Any:
-        """The reduced values, flat, in the original dtype."""
-        runtime, method = self.runtime, self._method
-        count = self._count * (1 + method.nan_flags)
-        reduced = runtime.typed(runtime.alias(self._into), method.work, (count,))
-        values = reduced[self._kept]
-        if method.nan_flags:
-            flags = reduced[self._count :][self._kept]
-            values = runtime.xp.where(runtime.astype(flags, "bool"), float("nan"), values)
-        if self._op == "mean":
-            values /= size
-        if self._converted:
-            values = runtime.astype(values, self._dtype)
-            if self._target is not None:
-                runtime.assign(runtime.alias(self._target), runtime.flat(values))
-        return values

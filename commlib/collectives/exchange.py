@@ -17,15 +17,14 @@ from commlib.arrays.adapter import show
 from commlib.arrays.dtypes import BYTE, Array, readable
 from commlib.arrays.memory import allocate
 from commlib.collectives import algorithms, blobs
-from commlib.collectives.agreement import Signature, agree_by_letter, decoded
+from commlib.collectives.agreement import Agreement, Signature, decoded
 from commlib.collectives.blobs import Blob
 from commlib.collectives.native import device_collectives, host_collectives
 from commlib.collectives.task import Steps, Task
 from commlib.errors import CommError, ProtocolError, UsageError
 from commlib.gpu.destination import destination_for
-from commlib.gpu.hooks import ordered_streams
 from commlib.gpu.packing import adapter_of, enter_streams, pack_now
-from commlib.gpu.streams import CallStreams
+from commlib.gpu.streams import CallStreams, ordered_streams
 from commlib.interrupts import reraise_interrupt
 from commlib.protocol import MAX_TRANSFER, DeviceCollectives, Span
 from commlib.runtime.view import GroupView, integer
@@ -107,12 +106,14 @@ class _Exchange:
         shared = said.pop(rank) if self._to_all else b""
         on_gpu = any(blob.spans for blob in outgoing.values())
         note = encode((on_gpu, sum(going), max(going), shared if small else b""))
-        notes, letters = yield from agree_by_letter(
+        agreement = Agreement(
             task,
             self._signature,
             note if on_gpu or self._to_all or not small else None,
             {dst: encode(entry) for dst, entry in said.items()},
         )
+        notes = yield from agreement.rounds()
+        letters = agreement.letters()
         told = {src: decoded(_decode_note, note) for src, note in notes.items()}
         entries: dict[int, bytes | int]
         if self._to_all:

@@ -10,32 +10,33 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, Protocol, TypeVar
-
-import numpy as np
 
 from commlib.arrays import modes
 from commlib.core.gpu_order import OPEN_ENDED
-from commlib.core.state import DONE, FAILED, TRANSFERRING
+from commlib.core.state import DONE, FAILED, TRANSFERRING, Peer
 from commlib.errors import CommError, PeerError
 from commlib.gpu.hooks import gpu_of
 from commlib.gpu.streams import CallStreams
 from commlib.interrupts import is_interrupt, reraise_interrupt
 from commlib.protocol import DeviceLink, HostCollectives, Transfer
+from commlib.runtime import notes
+from commlib.runtime import receive as receives
+from commlib.runtime import send as sends
+from commlib.runtime.driver import ABANDONED
 from commlib.runtime.operation import Call, Operation
-from commlib.runtime.receive import new_receive
-from commlib.runtime.send import new_send
 from commlib.runtime.transport import TransportError
 from commlib.runtime.view import HAS_FAILED, GroupView
+from commlib.wire import packing, tree
 from commlib.wire.frames import MAX_TAG
 from commlib.wire.layout import VAST
-from commlib.wire.packing import pack
-from commlib.wire.tree import flatten
 
 T = TypeVar("T")
 Steps = Generator[list[Operation], list[Any], T]
 
 _ROLL_CALL_SECONDS = 0.5
+_MAX_TAG, _VAST = MAX_TAG, VAST  # C numbers, once compiled
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
@@ -72,6 +73,8 @@ class Shared:
         engine = self.view.engine
         host, self.host = self.host, None
         self.plans.clear()
+        if self.view.tasks:
+            ABANDONED.append(list(self.view.tasks))
         if host is not None:
             engine.inspect(lambda: host.close() if engine.core.failure is None else None)
 
@@ -114,44 +117,49 @@ class _ThreadCall(Operation):
 
 
 class Task(Operation):
-    def __init__(
+    def set_up_task(
         self, shared: Shared, name: str, collective: Collective, blocking: bool, label: str | None
-    ) -> None:
+    ) -> Task:
         view, group = shared.view, shared.view.group
         self._number = group.collectives_started
-        super().__init__(group, view.counts, name, MAX_TAG + 1 + self._number % MAX_TAG)
+        self.set_up_operation(group, view.counts, name, _MAX_TAG + 1 + self._number % _MAX_TAG)
         self.shared, self.view = shared, view
         self.rank, self.size = view.rank, view.size
         self.blocking, self.repeatable = blocking, False
         self.horizon = OPEN_ENDED  # until the ranks have agreed; see gpu_order
         self.label = label  # the user's name for the call, which the ranks must share
+        self.seconds = 0.0  # how long `run` waits
         self._modes = None if blocking else modes.current()
-        self._collective = collective
+        self.collective = collective
         self._steps = collective.exchange(self)
         self._waiting: list[Operation] | None = None
         self._unfinished = 0  # the first of those that may still be
         self.move(TRANSFERRING)
-        view.begin_trace(self)
+        if view.trace is not None:
+            view.begin_trace(self)
         group.collectives_started += 1
         view.tasks.append(self)
+        return self
+
+    def peer_at(self, rank: int) -> Peer:
+        return self.view.peer(rank % self.size, "rank")
 
     def send(self, obj: Any, dst: int) -> Operation:
-        view, flat = self.view, flatten(obj)
-        send = new_send(view, self.name, view.peer(dst % self.size, "dst"), self.tag, False)
-        send.load(pack(flat, VAST))
-        view.engine.submit(send)
+        send = sends.new_send(self.view, self.name, self.peer_at(dst), self.tag, False)
+        send.load(packing.pack(tree.flatten(obj), _VAST))
+        self.view.engine.submit(send)
         return send
 
     def receive(self, src: int, out: Any = None) -> Operation:
-        view = self.view
-        receive = new_receive(view, self.name, view.peer(src % self.size, "src"), self.tag, False)
+        receive = receives.new_receive(self.view, self.name, self.peer_at(src), self.tag, False)
         receive.out = out
-        view.engine.post(receive)
+        self.view.engine.post(receive)
         return receive
 
-    def trade(self, data: bytes, dst: int, src: int) -> Steps[bytes]:
-        _, reply = yield [self.send(np.frombuffer(data, np.uint8), dst), self.receive(src)]
-        return bytes(reply)
+    def trade(self, data: bytes, dst: int, src: int) -> list[Operation]:
+        """The first operation gives the other rank's bytes."""
+        send = notes.send(self.view, self.name, self.peer_at(dst), self.tag, data)
+        return [notes.receive(self.view, self.name, self.peer_at(src), self.tag), send]
 
     def in_thread(self, function: Callable[[], T]) -> Steps[T]:
         value: T
@@ -188,9 +196,8 @@ class Task(Operation):
         return self.finished
 
     def _can_resume(self, call: Call) -> bool:
-        waiting = self._waiting or []
-        while self._unfinished < len(waiting):
-            operation = waiting[self._unfinished]
+        while self._waiting is not None and self._unfinished < len(self._waiting):
+            operation = self._waiting[self._unfinished]
             if not operation.advance(call, True):
                 return self._quitter() is not None
             if operation.error is not None:
@@ -214,21 +221,21 @@ class Task(Operation):
             self._unfinished = 0
             self._waiting = next(self._steps) if results is None else self._steps.send(results)
         except StopIteration:
-            engine.change(self._end, None, True)
+            self._end(None, True)
         except Refusal as refusal:
-            engine.change(self._end, refusal.error, True)
+            self._end(refusal.error, True)
         except Exception as error:
             reraise_interrupt(error)
             if not isinstance(error, CommError) or engine.holds_lock():
                 raise
             pending = [op for op in self._waiting or () if not op.finished]
             if not (
-                isinstance(error, PeerError) and all(engine.withdraw(o, error) for o in pending)
+                isinstance(error, PeerError) and all([engine.withdraw(o, error) for o in pending])
             ):
                 engine.fail(error)
             if view.engine.core.failure is None or engine.core.failure is error:
                 # It is not counted, so that the others do not wait for it.
-                engine.change(self._end, error, False)
+                self._end(error, False)
 
     def _result_of(self, operation: Operation) -> Any:
         if not operation.finished and (rank := self._quitter()) is not None:
@@ -238,10 +245,13 @@ class Task(Operation):
         return operation.deliver(False)
 
     def _end(self, error: Exception | None, in_step: bool) -> None:
+        engine = self.view.engine
+        engine.begin()
         self.view.tasks.popleft()
         self.group.collectives_finished += in_step
         self._waiting = []
-        self.view.engine.core.actions.finish(self, DONE if error is None else FAILED, error)
+        engine.core.actions.finish(self, DONE if error is None else FAILED, error)
+        engine.commit()
 
     def awaited(self) -> str:
         peers = {op.peer for op in self._waiting or () if not op.finished and op.peer is not None}
@@ -250,19 +260,19 @@ class Task(Operation):
 
     def deliver(self, waiter: bool) -> Any:
         if self._modes is None:
-            return self._collective.finish(waiter)
+            return self.collective.finish(waiter)
         try:
-            return modes.within(self._modes, self._collective.finish, waiter)
+            return modes.within(self._modes, self.collective.finish, waiter)
         except Exception as error:
             reraise_interrupt(error)
             self.error = error  # for `wait`; no other rank depends on this one any more
             return None
 
-    def run(self, call: Call, seconds: float) -> Any:
+    def run(self, call: Call) -> Any:
         """Blocks until the collective is over. A timeout leaves the ranks out of step for good."""
-        view, engine = self.view, self.view.engine
+        view, engine, seconds = self.view, self.view.engine, self.seconds
         if not engine.wait(call, self, seconds):
-            error = view.timeout_error(self, seconds, HAS_FAILED, lambda: self._roll_call(call))
+            error = view.timeout_error(self, seconds, HAS_FAILED, partial(self._roll_call, call))
             engine.fail(error)
             raise error
         if self.error is not None:
@@ -290,3 +300,10 @@ class Task(Operation):
         absent = [r for r, count in counts.items() if count is not None and count <= self._number]
         findings = ((absent, "Not in this collective"), (silent, "Stopped or cut off"))
         return "".join(f"\n{what}: {name_ranks(ranks)}." for ranks, what in findings if ranks)
+
+
+def new_task(
+    shared: Shared, name: str, collective: Collective, blocking: bool, label: str | None
+) -> Task:
+    task = Task.__new__(Task)
+    return task.set_up_task(shared, name, collective, blocking, label)

@@ -144,9 +144,3 @@ def gpu_of(view: GroupView) -> Gpu:
     gpu = view.engine.gpu
     assert isinstance(gpu, Gpu)
     return gpu
-
-
-def ordered_streams(view: GroupView, direct: bool = True) -> CallStreams:
-    """Gives the streams for a collective or a channel, whose GPU arrays use their own link."""
-    direct = direct and view.choice.direct and view.whole.gpu_link is not None
-    return CallStreams(gpu_of(view).card, view.choice.stream, direct)

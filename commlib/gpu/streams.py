@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 from commlib.arrays import imported_runtimes
 from commlib.arrays.adapter import Adapter
@@ -12,6 +13,7 @@ from commlib.arrays.runtime import Event, Runtime
 from commlib.errors import UsageError
 from commlib.gpu.card import Card
 from commlib.protocol import Span
+from commlib.runtime.view import GroupView
 
 _Place = tuple[Runtime, int]  # torch and CuPy each have a current stream on each device
 
@@ -107,7 +109,8 @@ class CallStreams:
             self.card.keep(self.record(), memory)
 
     def capturing(self) -> bool:
-        return any(run.capturing(device, stream) for (run, device), stream in self._streams.items())
+        streams = self._streams.items()
+        return any([run.capturing(device, stream) for (run, device), stream in streams])
 
     def refuse_capture(self, call: str) -> None:
         if self._streams and self.capturing():
@@ -148,3 +151,10 @@ class CallStreams:
             yield first
         for _, stream in others:
             runtime.record(device, first).hold(stream)
+
+
+def ordered_streams(view: GroupView, direct: bool = True) -> CallStreams:
+    """Gives the streams for a collective or a channel, whose GPU arrays use their own link."""
+    gpu: Any = view.engine.gpu
+    direct = direct and view.whole.gpu_link is not None and view.choice.direct
+    return CallStreams(gpu.card, view.choice.stream if view.has_chosen else None, direct)

@@ -70,9 +70,11 @@ class Background:
                 swept = now
                 if moved := guarded(self._step, True):
                     active = moved_at = now
-                if urgent or (not calling and (moved or driver.wakes)):
+                unsent = driver.segment is not None and driver.segment.has_unsent()
+                if urgent or (not calling and (moved or unsent or driver.wakes)):
                     if not moved:
-                        engine.pause(now, now - (moved_at if urgent else active), _LONGEST_NAP)
+                        quiet = now - (moved_at if urgent else active)
+                        engine.pause(now, quiet, _LONGEST_NAP, driver.wakes or unsent)
                     continue
             elif driver.deferred:
                 guarded(self._step, False)

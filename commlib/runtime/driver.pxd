@@ -6,7 +6,8 @@ from commlib.wire cimport frames
 from commlib.core.rank cimport Rank
 from commlib.core.state cimport Message, Peer
 from commlib.runtime.operation cimport Operation, Room
-from commlib.runtime.transport cimport Connection, Hellos, PendingTransfers
+from commlib.runtime.connection cimport Connection, Hellos, PendingTransfers
+from commlib.runtime.routes cimport Route
 from commlib.wire.frames cimport Envelope
 
 cdef int _FRAMES_PER_POLL, _POLLS_PER_SPIN
@@ -16,7 +17,7 @@ cdef int _FRAMES_PER_POLL, _POLLS_PER_SPIN
 cdef class Driver:
     cdef public object gpu
     cdef public long long limit
-    cdef readonly object backend
+    cdef readonly object backend, neighbours, segment, idle
     cdef readonly Rank core
     cdef public bint changing
     cdef readonly bint wakes, torn
@@ -46,11 +47,16 @@ cdef class Driver:
     cdef _read(self, Peer peer, data)
     @cython.locals(connection=Connection, unmatched=bint, polls=int, alone=bint)
     cpdef poll_peer(self, Peer peer, Operation awaited, bint spin)
+    @cython.locals(route=Route)
     cdef bint _poll_frame(self, Peer peer, Connection connection, int polls)
+    @cython.locals(pending=PendingTransfers, place=Py_ssize_t)
+    cdef _poll_outgoing(self, Connection connection, int polls)
     @cython.locals(pending=PendingTransfers, message=Message)
-    cdef _poll_payloads(self, Connection connection, int polls)
+    cdef _poll_incoming(self, Connection connection, int polls)
     @cython.locals(peer=Peer, connection=Connection, parted=bint)
-    cpdef poll_all(self, Operation awaited, bint hurried)
+    cpdef poll_all(self, Operation awaited, bint hurried, bint spin=*)
+    @cython.locals(peer=Peer, connection=Connection)
+    cpdef bint sleeps(self, Operation awaited)
     @cython.locals(pending=PendingTransfers, ended=bint)
     cdef _poll_natives(self)
     @cython.locals(peer=Peer, connection=Connection, until=double)

@@ -26,17 +26,18 @@ from commlib.errors import CommError, PeerError, ProtocolError
 from commlib.inprocess import Mailbox, ThreadBackend
 from commlib.protocol import Bytes, P2PBackend, Transfer
 from commlib.runtime import transport
-from commlib.runtime.devices import Devices
-from commlib.runtime.operation import Operation
-from commlib.runtime.transport import (
+from commlib.runtime.connection import (
     SLOWEST_BYTES_PER_SECOND,
     Connection,
     Hellos,
     PendingTransfers,
-    TransportError,
 )
+from commlib.runtime.devices import Devices
+from commlib.runtime.neighbours import Neighbours
+from commlib.runtime.operation import Operation
+from commlib.runtime.transport import TransportError
 from commlib.wire import frames
-from commlib.wire.frames import Envelope, Goodbye, control_frame
+from commlib.wire.frames import Attached, Envelope, Goodbye, Switch, control_frame
 
 _FRAMES_PER_POLL = 64  # from one peer
 _POLLS_PER_SPIN = 16  # of the one transfer that a waiter needs, with nothing in between
@@ -46,7 +47,7 @@ ABANDONED: list[object] = []  # memory that a failed transport may still touch
 
 
 class Driver:
-    def __init__(self, backend: P2PBackend, core: Rank, limit: int) -> None:
+    def __init__(self, backend: P2PBackend, core: Rank, limit: int, shares: bool) -> None:
         self.gpu: Devices  # which the engine attaches
         self.backend = backend
         self.core = core
@@ -60,7 +61,10 @@ class Driver:
         self.active: list[Peer] = []  # the peers that have transfers to poll
         self.natives: list[PendingTransfers] = []
         self.natives_until = 0.0
-        self.hellos = Hellos(backend)
+        self.neighbours = Neighbours(backend, core.actions, shares)
+        self.segment = self.neighbours.segment
+        self.idle = backend.idle if self.segment is None else self.segment.idle
+        self.hellos = Hellos(backend, self.neighbours.address())
         self._pending = core.actions.pending
         self._unreadable: dict[Peer, ProtocolError] = {}
         self._native_fault: tuple[TransportError, float] | None = None
@@ -111,6 +115,7 @@ class Driver:
 
     def _notice(self, kind: str, subject: Any) -> None:
         if kind is FAIL:
+            self.neighbours.give_up()
             self.gpu.abort(subject)
             for observer, operation in list(self.awaited.items()):
                 observer(operation)
@@ -135,17 +140,20 @@ class Driver:
             self._send_message(peer, connection, subject)
         elif kind is SEND_PAYLOADS:
             send = subject
-            connection.send_payloads(send, send.lane, send.payloads)
+            connection.send_payloads(send, send.serial, send.lane, send.payloads)
         elif kind is RECEIVE_PAYLOADS:
             message, room = subject, subject.room
-            connection.receive_payloads(message, message.envelope.lane, room.host)
+            envelope = message.envelope
+            connection.receive_payloads(message, envelope.serial, envelope.lane, room.host)
             self._activate(peer)
         elif kind is LAUNCH:
             self.gpu.launch(subject)
         elif peer is core.own:
             core.hear(peer, subject)
         elif connection.greeted:
-            connection.send_frame(control_frame(subject))
+            connection.going.send_frame(control_frame(subject))
+            if type(subject) is Switch:
+                connection.send_through(self.neighbours.route(peer), subject.serial)
             self._activate(peer)
         else:
             self.hellos.send(connection, subject)
@@ -158,13 +166,13 @@ class Driver:
         if peer is self.core.own:
             self._read(peer, frame)
         else:
-            connection.send_frame(frame)
+            connection.going.send_frame(frame)
         send.frame = None
         send.counts.messages_sent += 1
         send.counts.bytes_sent += send.layout.nbytes
         self.core.sender.frame_sent(send)
-        if connection.arrival is None and connection.listening and not send.serial:
-            connection.listen()  # while the frame is on its way, so that it delays no reply
+        if connection.coming.is_deaf and connection.listening and not send.serial:
+            connection.coming.listen()  # while the frame is on its way, so that it delays no reply
 
     def _start_listening(self, peer: Peer, connection: Connection) -> None:
         if peer.goodbye is None:
@@ -189,6 +197,7 @@ class Driver:
             core.fail(death)
         else:
             core.lose(peer, death)
+            self.neighbours.forget(peer)
 
     def refuse(self, peer: Peer | None, error: ProtocolError) -> None:
         """Fails the communicator, as a peer has sent something invalid."""
@@ -198,12 +207,29 @@ class Driver:
     def _read(self, peer: Peer, data: Bytes) -> None:
         core = self.core
         frame = frames.read_frame(data, self.limit, core.size)
-        if type(frame) is not Envelope:
+        if type(frame) is Envelope:
+            envelope: Envelope = frame
+            if core.failure is None:
+                core.receiver.arrive(peer, envelope, primitives.clock() if envelope.serial else 0.0)
+        elif isinstance(frame, (Attached, Switch)):
+            self.neighbours.hear(peer, frame)
+        else:
             core.hear(peer, frame)  # type: ignore[arg-type]
             peer.connection.listening = peer.goodbye is None
-        elif core.failure is None:
-            envelope: Envelope = frame
-            core.receiver.arrive(peer, envelope, primitives.clock() if envelope.serial else 0.0)
+
+    def sleeps(self, awaited: Operation | None) -> bool:
+        """True if a waiter should not spin, because the backend's own threads will wake it."""
+        if not self.wakes or self.segment is None:
+            return self.wakes
+        connection: Connection | None
+        if awaited is not None and awaited.peer is not None:
+            connection = awaited.peer.connection
+            return connection is None or not connection.coming.is_shared
+        for peer in self.active:
+            connection = peer.connection
+            if connection is not None and connection.listening and not connection.coming.is_shared:
+                return True
+        return bool(self.natives)
 
     def poll_peer(self, peer: Peer, awaited: Operation | None, spin: bool) -> None:
         """Reads the peer's frames, up to the one that matches `awaited`, and moves its payloads."""
@@ -218,9 +244,11 @@ class Driver:
                     break
                 if unmatched and awaited is not None and awaited.state is not POSTED:
                     return
-            if (connection.outgoing or connection.incoming) and self.core.failure is None:
+            if connection.has_payloads() and self.core.failure is None:
                 alone = spin and len(connection.outgoing) + len(connection.incoming) == 1
-                self._poll_payloads(connection, _POLLS_PER_SPIN if alone and not unmatched else 1)
+                polls = _POLLS_PER_SPIN if alone and not unmatched else 1
+                self._poll_outgoing(connection, polls)
+                self._poll_incoming(connection, polls)
         except TransportError as error:
             self.blame(peer, error)
             self.commit()
@@ -233,51 +261,60 @@ class Driver:
             self.commit()
 
     def _poll_frame(self, peer: Peer, connection: Connection, polls: int) -> bool:
-        if connection.arrival is None:
+        route = connection.coming
+        if route.is_deaf:
             self.changing = True
-            connection.listen()
+            route.listen()
             self.changing = False
-        if not connection.has_arrived(polls):
+        if not route.has_frame(polls):
             return False
+        if connection.outgoing and connection.going.is_shared:
+            self._poll_outgoing(connection, 1)  # a goodbye may follow what the peer has taken
         self.changing = True
-        frame = connection.take_frame(self.limit, self.core.size)
+        frame = route.take_frame(self.limit, self.core.size)
         if frame is not None:
             self._read(peer, frame)
         self.commit()
         return peer.state is not LOST
 
-    def _poll_payloads(self, connection: Connection, polls: int) -> None:
-        for pending in connection.outgoing[:]:
-            if self.core.failure is None and pending.poll(polls):
-                self.changing = True
-                connection.seal(pending)
-                self.core.sender.part_sent(pending.owner, True)
-                pending.owner.packed = pending.owner.payloads = None
-                self.commit()
+    def _poll_outgoing(self, connection: Connection, polls: int) -> None:
+        place = 0
+        while place < len(connection.outgoing) and self.core.failure is None:
+            pending = connection.outgoing[place]
+            if not pending.poll(polls):
+                place += 1
+                continue
+            self.changing = True
+            connection.seal(pending)
+            self.core.sender.part_sent(pending.owner, True)
+            pending.owner.packed = pending.owner.payloads = None
+            self.commit()
+
+    def _poll_incoming(self, connection: Connection, polls: int) -> None:
         while connection.incoming and self.core.failure is None:
             pending = connection.incoming[0]
             if not pending.poll(polls):
                 break
             self.changing = True
-            connection.incoming.popleft()
+            del connection.incoming[0]
             message: Message = pending.owner
             self.core.receiver.part_received(message, True)
             self.commit()
 
-    def poll_all(self, awaited: Operation | None, hurried: bool) -> None:
+    def poll_all(self, awaited: Operation | None, hurried: bool, spin: bool = False) -> None:
         """Polls everything. A `hurried` caller leaves finished sends for later."""
         core = self.core
         if self.hellos.unheard or self.hellos.sending:
             self._poll_hellos()
         parted = False
         for peer in self.active:
-            self.poll_peer(peer, awaited, hurried and len(self.active) == 1 and not self.wakes)
+            self.poll_peer(peer, awaited, spin and len(self.active) == 1)
             connection: Connection = peer.connection
             if peer.state is not OPEN:
                 parted = True
             elif hurried:
                 continue
-            if connection.sending and peer.state is not LOST:
+            if connection.is_sending() and peer.state is not LOST:
                 self._reap_sends(peer, connection)
         if parted:
             self._drop_idle_peers()
@@ -290,7 +327,7 @@ class Driver:
 
     def _reap_sends(self, peer: Peer, connection: Connection) -> None:
         try:
-            transport.reap(connection.sending)
+            connection.reap()
         except TransportError as error:
             self.blame(peer, error)
             self.commit()
@@ -338,7 +375,7 @@ class Driver:
 
     def _read_hello(self, data: memoryview) -> None:
         core = self.core
-        rank, version, goodbye = frames.read_hello(data)
+        rank, version, goodbye, address = frames.read_hello(data)
         if rank >= core.size or rank == core.rank or self.connection(core.peer(rank)).heard:
             raise ProtocolError(f"a hello names rank {rank}, which cannot have sent it")
         peer = core.peer(rank)
@@ -358,12 +395,14 @@ class Driver:
         elif goodbye is None:
             core.contact(rank)
             self._start_listening(peer, connection)
+            if peer.state is OPEN:
+                self.neighbours.meet(peer, address)
         else:
             core.hear(peer, goodbye)
             connection.listening = False
 
     def add_native(self, operation: Operation, transfer: Transfer, nbytes: int) -> None:
-        pending = PendingTransfers(operation, 0)
+        pending = PendingTransfers(operation, 0, None)
         pending.transfers.append(transfer)
         self.natives.append(pending)
         self.natives_until = (
@@ -397,7 +436,7 @@ class Driver:
         until = self.natives_until if self.natives else 0.0
         for peer in self.active:
             connection: Connection = peer.connection
-            if connection.outgoing or connection.incoming:
+            if connection.has_payloads():
                 until = max(until, connection.busy_until)
         return until
 
@@ -420,7 +459,7 @@ class Driver:
         connection = self.connection(peer)
         if peer.state is LOST or peer is self.core.own:
             return True
-        if peer.goodbye is None or not connection.heard or connection.sending:
+        if peer.goodbye is None or not connection.heard or connection.is_sending():
             return False
         return self.core.failure is not None or connection.is_idle()
 
@@ -442,6 +481,7 @@ class Driver:
             memory = [connection.memory() for connection in connections]
             ABANDONED.append((self.hellos.memory(), self.natives, memory))
         self.stop()
+        self.neighbours.close()
         if clean:
             self.backend.close()
         else:

@@ -30,19 +30,20 @@ cdef class Engine:
     cdef Lock _lock
 
     cpdef check(self)
-    cdef _begin(self)
-    cdef _commit(self)
+    cpdef begin(self)
+    cpdef commit(self)
     cpdef submit(self, Operation send)
     cpdef post(self, Operation receive)
     cpdef accept(self, Operation receive, Message message, Destination destination, list scalars, Room room)
     cdef bint _is_offered(self, Operation receive, Message message)
     @cython.locals(
         driver=Driver, spins=cython.longlong, progress=cython.longlong, over=bint, late=bint,
+        sleeps=bint,
         start=double, now=double, moved_at=double,
     )
     cpdef bint wait(self, Call call, Operation operation, double seconds)
     cpdef bint step(self, Call call, bint may_block)
-    cpdef poll(self, Operation awaited, bint everything)
+    cpdef poll(self, Operation awaited, bint everything, bint sleeps=*)
     @cython.locals(now=double)
     cdef _park(self)
     @cython.locals(operation=Operation)
@@ -53,6 +54,6 @@ cdef class Engine:
     cpdef claim(self, Call call, Operation operation)
     cdef _deliver_once(self, Call call, Operation operation, bint waiter)
     @cython.locals(driver=Driver, core=Rank)
-    cpdef pause(self, double now, double quiet, double most)
+    cpdef pause(self, double now, double quiet, double most, bint sleeps)
     cpdef hand_over(self, Operation operation)
     cpdef wake(self)

@@ -55,14 +55,16 @@ _PARKING_SECONDS = 0.001  # between looks at the held messages
 
 
 class Engine:
-    def __init__(self, backend: P2PBackend, timeout: float, limit: int, budget: int) -> None:
+    def __init__(
+        self, backend: P2PBackend, timeout: float, limit: int, budget: int, shares: bool = False
+    ) -> None:
         self.gpu: Devices  # see `attach`
         self.backend = backend
         self.rank, self.size = backend.rank, backend.world_size
         self.timeout, self.limit = timeout, limit
         self.threaded: bool = getattr(backend, "thread_safe", True)
         self.core = Rank(self.rank, self.size, budget, getattr(backend, "pull_from", VAST))
-        self.driver = Driver(backend, self.core, limit)
+        self.driver = Driver(backend, self.core, limit, shares)
         self.gpu_in_use = False
         self.has_raised = False  # whether some caller has been given the failure
         self.background_thread = 0  # which is no caller
@@ -91,24 +93,25 @@ class Engine:
             self.has_raised = self.has_raised or get_ident() != self.background_thread
             raise type(failure)(*failure.args)
 
-    def _begin(self) -> None:
+    def begin(self) -> None:
+        """Starts a change to the protocol's state, which `commit` ends."""
         self._lock.acquire()
         self.driver.changing = True
 
-    def _commit(self) -> None:
+    def commit(self) -> None:
         self.driver.commit()
         self._lock.release()
 
     def change(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """Runs a function that changes the protocol's state, and performs what follows from it."""
-        self._begin()
+        self.begin()
         result = function(*arguments)
-        self._commit()
+        self.commit()
         return result
 
     def change_quietly(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """Is as `change`, for a function that is polled and mostly changes nothing."""
-        self._begin()
+        self.begin()
         result = function(*arguments)
         self.driver.commit_quietly()
         self._lock.release()
@@ -142,57 +145,57 @@ class Engine:
 
     def submit(self, send: Operation) -> None:
         self.calls += 1
-        self._begin()
+        self.begin()
         if self.core.failure is None:
             self.core.sender.submit(send)
             if not send.cost and send.state is QUEUED and not send.blocking:
                 self.driver.deferred[send] = None
-        self._commit()
+        self.commit()
 
     def frame_ready(
         self, send: Operation, frame: bytearray, payloads: list[memoryview], cost: int
     ) -> None:
         """Lets a queued send go, whose arrays have now come from the GPU."""
-        self._begin()
+        self.begin()
         self.driver.deferred.pop(send, None)
         if send.state is QUEUED and send.peer is not None and not send.cost:
             send.frame, send.payloads, send.cost = frame, payloads, cost
             self.core.sender.advance(send.peer, send.peer.flow_of(send.tag))
-        self._commit()
+        self.commit()
 
     def post(self, receive: Operation) -> None:
         self.calls += 1
-        self._begin()
+        self.begin()
         if self.core.failure is None:
             self.core.receiver.post(receive)
-        self._commit()
+        self.commit()
 
     def accept(
         self,
         receive: Operation,
         message: Message,
         destination: Destination,
-        scalars: list[Any],
+        scalars: list[Any] | None,
         room: Room | None,
     ) -> None:
         """Claims the message, unless the receive was cancelled or served during its check."""
-        self._begin()
+        self.begin()
         if self._is_offered(receive, message):
             receive.destination, receive.layout = destination, destination.layout
             receive.scalars = scalars
             receive.counts.messages_received += 1
             receive.counts.bytes_received += destination.layout.nbytes
             self.core.receiver.accept(receive, room, None if room is None else room.slot)
-        self._commit()
+        self.commit()
 
     def decline(
         self, receive: Operation, message: Message, state: State, error: BaseException | None
     ) -> None:
         """Ends the receive, and leaves the message for the next one."""
-        self._begin()
+        self.begin()
         if self._is_offered(receive, message):
             self.core.receiver.decline(receive, state, error)
-        self._commit()
+        self.commit()
 
     def _is_offered(self, receive: Operation, message: Message) -> bool:
         if receive.state is not MATCHED or receive.message is not message:
@@ -203,31 +206,31 @@ class Engine:
 
     def put_back(self, receive: Operation, error: BaseException) -> None:
         """Undoes a receive that is done."""
-        self._begin()
+        self.begin()
         if self.core.failure is None and receive.layout is not None:
             receive.counts.messages_received -= 1
             receive.counts.bytes_received -= receive.layout.nbytes
             self.driver.deferred.pop(receive, None)
             self.core.receiver.withdraw(receive, error)
-        self._commit()
+        self.commit()
 
     def refuse(self, peer: Peer, error: ProtocolError) -> None:
         self.change(self.driver.refuse, peer, error)
 
     def withdraw(self, operation: Operation, error: BaseException | None) -> bool:
         """Cancels an operation of which nothing has been sent or consumed, or gives False."""
-        self._begin()
+        self.begin()
         withdrawn = not self.driver.torn and self.core.withdraw(operation, error)
         if withdrawn:
             self.driver.deferred.pop(operation, None)
-        self._commit()
+        self.commit()
         return withdrawn
 
     def start_native(
         self, operation: Operation, start: Callable[[], Transfer | None], nbytes: int
     ) -> bool:
         """Starts one of the backend's own collectives. False if the backend declines."""
-        self._begin()
+        self.begin()
         transfer = None
         try:
             if self.core.failure is None:
@@ -237,7 +240,7 @@ class Engine:
         if transfer is not None:
             operation.move(TRANSFERRING)
             self.driver.add_native(operation, transfer, nbytes)
-        self._commit()
+        self.commit()
         self.check()
         return transfer is not None
 
@@ -252,8 +255,8 @@ class Engine:
         start = now = moved_at = primitives.clock()
         self.waiters[call] = None
         while True:
-            progress = driver.progress
-            self.poll(operation, driver.wakes or spins >= self._spins)
+            progress, sleeps = driver.progress, driver.sleeps(operation)
+            self.poll(operation, sleeps or spins >= self._spins, sleeps)
             over = operation.advance(call, True)
             if not over and driver.deferred:
                 self.work(call, not self.threaded or self.closing > 0)
@@ -270,8 +273,8 @@ class Engine:
             if late:
                 break
             spins += 1
-            if progress == driver.progress and (driver.wakes or spins > self._spins):
-                self.pause(now, now - moved_at, seconds - (now - start))
+            if progress == driver.progress and (sleeps or spins > self._spins):
+                self.pause(now, now - moved_at, seconds - (now - start), sleeps)
                 now = primitives.clock()
         self.waiters.pop(call, None)
         operation.counts.wait_seconds += now - start
@@ -287,13 +290,14 @@ class Engine:
             self.work(call, may_block)
         return progress != self.driver.progress
 
-    def poll(self, awaited: Operation | None, everything: bool) -> None:
+    def poll(self, awaited: Operation | None, everything: bool, sleeps: bool = False) -> None:
         """Asks the transport what has finished, without waiting."""
         driver = self.driver
         self.polls += 1
         self._lock.acquire()
         if awaited is None or awaited.peer is None or everything or self.polls % _SWEEP_EVERY == 0:
-            driver.poll_all(awaited, awaited is not None and (driver.wakes or not everything))
+            spin = awaited is not None and not everything
+            driver.poll_all(awaited, spin or sleeps, spin)
             if self.gpu_in_use and self.gpu.is_busy():
                 self.gpu.poll()
         else:
@@ -345,10 +349,10 @@ class Engine:
                 what = f"parking a message from rank {message.peer.rank}"
                 self.fail(local_failure(self.rank, what, error))
                 raise
-            self._begin()
+            self.begin()
             if self.core.failure is None:
                 receiver.park(message, room, room.slot, scratch)
-            self._commit()
+            self.commit()
 
     def _parking_room(self, message: Message, scratch: bool) -> Room:
         sizes = message.envelope.host_sizes
@@ -410,7 +414,7 @@ class Engine:
 
     def claim(self, call: Call, operation: Operation) -> None:
         while self.claims.setdefault(operation, call) is not call:
-            self.backend.idle(0.0001)  # another thread is filling its `out`
+            self.driver.idle(0.0001)  # another thread is filling its `out`
             checkpoint()
 
     def _deliver_once(self, call: Call, operation: Operation, waiter: bool) -> None:
@@ -422,17 +426,17 @@ class Engine:
             operation.collected = True
             call.critical = critical
 
-    def pause(self, now: float, quiet: float, most: float) -> None:
+    def pause(self, now: float, quiet: float, most: float, sleeps: bool) -> None:
         """Idles for longer the longer it has been quiet, so that lateness stays in proportion."""
         driver, core = self.driver, self.core
-        if driver.wakes:
+        if not sleeps and (quiet < _YIELD_SECONDS or now < driver.busy_until()):
+            driver.idle(0)
+        elif driver.wakes:
             # Waking for nothing takes the processor from the transport's own threads.
             timed = core.budget.held or driver.deferred or core.own.connection or self.gpu_in_use
-            self.backend.idle(min(max(quiet / 8, 0.0002 if timed else 0.005), 0.02, most))
-        elif quiet < _YIELD_SECONDS or now < driver.busy_until():
-            self.backend.idle(0)
+            driver.idle(min(max(quiet / 8, 0.0002 if timed else 0.005), 0.02, most))
         else:
-            self.backend.idle(min(quiet / 32, 0.004, most))
+            driver.idle(min(quiet / 32, 0.004, most))
 
     def defer(self, operation: Operation) -> None:
         self.driver.deferred[operation] = None

@@ -1,5 +1,6 @@
 cimport cython
 
+from commlib.arrays cimport modes
 from commlib.wire cimport out_tree, unpacking
 from commlib.core.state cimport Message, Peer
 from commlib.runtime.engine cimport Engine

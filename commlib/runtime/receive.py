@@ -47,7 +47,7 @@ class Receive(Operation):
         self.agreed: Destination | None = None  # a channel's, which is checked beforehand
         self.avoid: AddressRanges | None = None  # memory in which no payload may land
         self.wrote_out = False
-        self.modes: modes.Modes | None = None  # the caller's, if it may finish elsewhere
+        self.modes: Any = None  # the caller's, if it may finish elsewhere
 
     def set_options(self, out: Any, framework: str | None, device: object) -> None:
         self.out = out
@@ -91,12 +91,12 @@ class Receive(Operation):
         if engine.core.failure is not None and (message.parts or engine.driver.torn):
             return  # but a whole message that came before the failure is still good
         try:
-            if self.modes is None:
-                self.examine(message, may_block)
-            else:
+            if modes.differ(self.modes):
                 modes.within(self.modes, self.examine, message, may_block)
-                if self.modes[1] is None and "jax" in _MODULES:  # it must deliver as it checked
-                    self.modes = self.modes[0], modes.current()[1]
+            else:
+                self.examine(message, may_block)
+            if self.modes is not None and self.modes[1] is None and "jax" in _MODULES:
+                self.modes = self.modes[0], modes.current()[1]  # it must deliver as it checked
         except WouldImport:
             self.slow = True
         except Exception as error:
@@ -156,10 +156,10 @@ class Receive(Operation):
             slot = None if room is None else room.slot
             self.view.engine.gpu.before_delivery(destination, slot, choice)
         try:
-            if self.modes is None:
-                result = self._unpack(message, destination, room)
-            else:
+            if modes.differ(self.modes):
                 result = modes.within(self.modes, self._unpack, message, destination, room)
+            else:
+                result = self._unpack(message, destination, room)
         except Exception as error:
             reraise_interrupt(error)
             self._refuse_late(error)

@@ -31,6 +31,8 @@ def _snapshot(core: Rank) -> tuple[list[tuple[Message, int]], list[Request], lis
 def _contents(message: Message) -> str:
     if message.envelope.tag >= FIRST_CHANNEL_TAG:
         return "a message"
+    if message.envelope.header_start == message.envelope.scalars_start:
+        return "the start of a call"
     try:
         return summary(read_layout(message.envelope))
     except ProtocolError:

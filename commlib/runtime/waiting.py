@@ -45,7 +45,7 @@ def done(call: Call, arguments: Pair) -> bool:
     engine = view.engine
     # A loop of polls must leave room for the threads and ranks that it waits for.
     if not operation.finished and not engine.step(call, not engine.threaded):
-        engine.backend.idle(0)
+        engine.driver.idle(0)
     if not _is_over(engine, operation):
         return False
     if operation.state is not CANCELLED or operation.collected:
@@ -135,7 +135,7 @@ def wait_any(call: Call, arguments: tuple[list[Pair], Any, float]) -> list[bool]
         while now < end and now - moved_at < _MOST_QUIET_SCANS * scan:
             moved = engine.step(call, not engine.threaded)
             if not moved:
-                engine.pause(now, 0, scan)
+                engine.pause(now, 0, scan, engine.driver.sleeps(None))
             now = monotonic()
             moved_at = now if moved else moved_at
     over = []

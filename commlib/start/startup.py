@@ -85,7 +85,8 @@ def _start(name: str, host: str, settings: Config, here: Launch, group: object) 
         return registry.start(host, job)
 
     def all_gather(address: bytes) -> list[bytes]:
-        with _open(host, start_host(), Config(timeout=settings.timeout), None) as comm:
+        plain = Config(timeout=settings.timeout, shared_memory=False)
+        with _open(host, start_host(), plain, None) as comm:
             return list(comm.all_gather(address))
 
     job = Job(
@@ -112,9 +113,8 @@ def _start(name: str, host: str, settings: Config, here: Launch, group: object) 
 
 
 def _open(name: str, backend: P2PBackend, settings: Config, device: int | None) -> Communicator:
-    engine = Engine(
-        backend, settings.timeout, Config().max_message_bytes, settings.max_buffered_bytes
-    )
+    limit, budget = Config().max_message_bytes, settings.max_buffered_bytes
+    engine = Engine(backend, settings.timeout, limit, budget, settings.shared_memory)
     index = None if device in (HOST, OWN_GPU) else device
     gpu = Gpu(engine, index, device == HOST, settings.on_gpu_failure == "exit")
     session = Session(name, engine, gpu)

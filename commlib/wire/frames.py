@@ -15,7 +15,7 @@ from commlib.protocol import LANES
 from commlib.wire.layout import VAST
 from commlib.wire.scalars import DECODE_ERRORS, encode, unreadable
 
-VERSION = 3
+VERSION = 4
 FRAME_BYTES = 256 << 10  # the rest of a longer frame travels on the overflow lane
 HELLO_BYTES = 32 << 10
 MAX_REASON = 4000  # characters, so that a goodbye always fits in a hello
@@ -104,8 +104,18 @@ class Ask(Control, tag=6):
     nbytes: Count
 
 
+class Attached(Control, tag=7):
+    """The sender has mapped the receiver's shared memory."""
+
+
+class Switch(Control, tag=8):
+    """Later frames come through shared memory, and so do the payloads after this serial."""
+
+    serial: Count
+
+
 AnyControl = Credit | Leave | Goodbye | Stamp | RollCall | Pull | Ask
-_decode_control = msgspec.msgpack.Decoder(AnyControl).decode
+_decode_control = msgspec.msgpack.Decoder(AnyControl | Attached | Switch).decode
 
 
 def key_of(group: int, tag: int) -> Key:
@@ -229,7 +239,7 @@ def check_size(nbytes: int, tag: int, limit: int, ranks: int) -> None:
         raise ProtocolError(f"a message of {nbytes:,} bytes is past max_message_bytes")
 
 
-def read_frame(frame: Any, limit: int, ranks: int = 1) -> Envelope | AnyControl:
+def read_frame(frame: Any, limit: int, ranks: int = 1) -> Envelope | Control:
     """Reads the frame at the start of a buffer, but not its header, scalars or arrays.
 
     Any bytes give a valid frame of at most `limit` message bytes, or raise ProtocolError.
@@ -241,7 +251,7 @@ def read_frame(frame: Any, limit: int, ranks: int = 1) -> Envelope | AnyControl:
         if length > len(frame) or header_bytes > length or scalar_bytes > length:
             raise ValueError("it is shorter than it says")
         if kind == _CONTROL:
-            control: AnyControl = _decode_control(frame[PREFIX_BYTES:length])
+            control: Control = _decode_control(frame[PREFIX_BYTES:length])
             return control
         envelope = Envelope.__new__(Envelope)
         envelope.set_up(frame, length)
@@ -268,19 +278,21 @@ def fitted(reason: str) -> str:
     return reason.encode(errors="replace").decode()
 
 
-def hello(rank: int, goodbye: Goodbye | None) -> bytearray:
+def hello(rank: int, goodbye: Goodbye | None, address: bytes = b"") -> bytearray:
+    """`address` is that of the sender's shared memory."""
     first = bytearray(_HELLO.pack(_MAGIC, VERSION, rank, goodbye is not None))
-    return first if goodbye is None else first + control_frame(goodbye)
+    return first + (bytes([len(address)]) + address if goodbye is None else control_frame(goodbye))
 
 
-def read_hello(data: memoryview) -> tuple[int, int, Goodbye | None]:
-    """Gives the sender's rank, its wire version, and its goodbye if it is closing."""
+def read_hello(data: memoryview) -> tuple[int, int, Goodbye | None, bytes]:
+    """Gives the sender's rank, its wire version, its goodbye if it is closing, and its address."""
     magic, version, rank, final = _HELLO.unpack_from(data)
     if magic != _MAGIC:
         raise ProtocolError("a peer's first frame is not commlib's")
+    rest = data[_HELLO.size :]
     if version != VERSION or not final:
-        return rank, version, None
-    goodbye = read_frame(data[_HELLO.size :], 0)
+        return rank, version, None, bytes(rest[1 : 1 + rest[0]]) if version == VERSION else b""
+    goodbye = read_frame(rest, 0)
     if not isinstance(goodbye, Goodbye):
         raise ProtocolError("a peer's hello holds something other than a goodbye")
-    return rank, version, goodbye
+    return rank, version, goodbye, b""

@@ -46,6 +46,7 @@ cdef class Layout:
     @cython.locals(index=Py_ssize_t, leaf=Leaf, twin=Leaf)
     cpdef bint equals(self, Layout other)
     cpdef Outline outline(self)
+    cpdef bytes header(self)
     @cython.locals(leaf=Leaf, byte=cython.uchar)
     cpdef write_header(self, bytearray frame, Py_ssize_t at)
 

@@ -177,7 +177,7 @@ class Layout:
     def header(self) -> bytes:
         header = primitives.new_buffer(self.header_bytes)
         self.write_header(header, 0)
-        return bytes(header)
+        return primitives.read_bytes(header, 0, self.header_bytes)
 
     def write_header(self, frame: bytearray, at: int) -> None:
         at = _write_number(frame, at, 2 * len(self.leaves) + self.direct)

@@ -29,5 +29,6 @@ cdef class PackedMessage:
     cpdef list host_payloads(self)
 
 
+cpdef host_bytes(Leaf leaf, array)
 @cython.locals(packed=PackedMessage)
 cpdef PackedMessage pack(Flat flat, long long limit, bint agreed=*)

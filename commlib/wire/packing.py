@@ -46,13 +46,7 @@ class PackedMessage:
                 leaf.data = self.bytes_of(leaf, flat.arrays[index])
 
     def bytes_of(self, leaf: Leaf, array: Any) -> Any:
-        """Gives any contiguous buffer that holds the array's values."""
-        if leaf.data is not None:
-            return leaf.data
-        if type(array) is ndarray and primitives.is_flat(array, leaf.format.dtype, False):
-            return array
-        assert leaf.adapter is not None
-        return as_bytes(leaf.adapter.read(array))
+        return host_bytes(leaf, array)
 
     def frame(self, group: int, tag: int) -> bytearray:
         layout, payloads = self.layout, b""
@@ -86,6 +80,16 @@ class PackedMessage:
         bundle = primitives.new_buffer(self.layout.packed_bytes)
         self._write_small(bundle, 0)
         return [memoryview(bundle), *self.large_arrays()]
+
+
+def host_bytes(leaf: Leaf, array: Any) -> Any:
+    """Gives any contiguous buffer that holds the array's values, for as long as the array lives."""
+    if leaf.data is not None:
+        return leaf.data
+    if type(array) is ndarray and primitives.is_flat(array, leaf.format.dtype, False):
+        return array
+    assert leaf.adapter is not None
+    return as_bytes(leaf.adapter.read(array))
 
 
 def pack(flat: Flat, limit: int, agreed: bool = False) -> PackedMessage:

@@ -17,6 +17,8 @@ from commlib.errors import UsageError
 
 KIB, MIB = 1 << 10, 1 << 20
 _BEST = "best shape-free"
+SHARED = "shared memory"
+_MPI, _TORCH, _SHARED, _APART = ("mpi",), ("torch",), (SHARED,), ("mpi", "torch")
 _SLOWEST, _FASTEST = "slowest form", "fastest form"
 
 
@@ -29,12 +31,12 @@ class Goal:
     against: str | None
     must: float | None = None
     aim: float | None = None
-    backends: tuple[str, ...] = ("mpi", "torch")
+    settings: tuple[str, ...] = (*_APART, SHARED)  # the backends alone, or any with shared memory
 
-    def score(self, timings: Sequence[Timing], backend: str) -> Score | None:
-        """None if the goal is another backend's, or this run lacks its peer."""
+    def score(self, timings: Sequence[Timing], backend: str, shared: bool) -> Score | None:
+        """None if the goal is another setting's, or this run lacks its peer."""
         by_name = {timing.name: timing for timing in timings}
-        if backend not in self.backends:
+        if (SHARED if shared else backend) not in self.settings:
             return None
         if self.subject == _SLOWEST:
             fast, *_, slow = sorted((by_name[form] for form in ours.FORMS), key=lambda t: t.median)
@@ -45,8 +47,13 @@ class Goal:
             if subject.extra_bytes is None:
                 return None
             return Score(self.subject, None, self.measure, subject.extra_bytes / MIB, self.must)
+        if (backend, against) in (("mpi", peers.RAW_MPI), ("torch", peers.RAW_GLOO)):
+            against = peers.RAW
         if against == _BEST:
-            peer = min((t for t in timings if t.role == "shape-free"), key=lambda t: t.median)
+            rivals = [timing for timing in timings if timing.role == "shape-free"]
+            if not rivals:
+                return None
+            peer = min(rivals, key=lambda timing: timing.median)
             against = f"{_BEST}: {peer.name}"
         elif against in by_name:
             peer = by_name[against]
@@ -65,49 +72,73 @@ class Case:
     nbytes: int
     build: Callable[[Field], list[Contestant]]
     goals: Sequence[Goal] = ()
-    needs_torch: bool = False  # such a case adds nothing where all cases use torch
+    needs_torch: bool = False
 
 
-def _array(nbytes: int, field: Field, framework: str | None = None) -> list[Contestant]:
-    framework, length = framework or field.framework, nbytes // 4
+def _array(nbytes: int, field: Field, framework: str = "numpy") -> list[Contestant]:
+    length = nbytes // 4
     entries = field.exchanges(messages.array((length,), framework))
     if nbytes in (KIB, MIB, 64 * MIB):
         entries.insert(1, field.new_shapes(messages.new_shapes(length, framework)))
-    if nbytes == KIB and framework == field.framework:
+    if nbytes == KIB and framework == "numpy":
         entries[1:1] = field.forms(messages.array((length,), framework))
     return entries
 
 
-def _layers(count: int, field: Field) -> dict[str, object]:
-    return messages.tree({f"layer{n}.weight": (KIB // 4,) for n in range(count)}, field.framework)
+def _layers(count: int, framework: str = "numpy") -> dict[str, object]:
+    return messages.tree({f"layer{n}.weight": (KIB // 4,) for n in range(count)}, framework)
 
 
 def _tree(field: Field) -> list[Contestant]:
-    tree, pool = _layers(100, field), messages.new_shapes(KIB // 4, field.framework)
+    tree, pool = _layers(100), messages.new_shapes(KIB // 4, "numpy")
     trees = [dict(zip(tree, pool[n : n + 100] + pool[:100])) for n in range(len(pool))]
     entries = field.exchanges(tree)
     entries.insert(1, field.new_shapes(trees))
     return entries
 
 
-_MPI, _TORCH = ("mpi",), ("torch",)
+def _against_mpi(subject: str, must: float, aim: float) -> Goal:
+    return Goal(subject, "time", peers.RAW_MPI, must, aim, _SHARED)
+
+
+def _all_reduce(size: str, *goals: Goal) -> Case:
+    nbytes = _SIZES[size]
+    return Case(
+        f"all_reduce-{size.replace(' ', '')}",
+        f"all_reduce of {size}",
+        "collective",
+        nbytes,
+        lambda field: field.all_reduces(messages.array((nbytes // 4,), "numpy")),
+        goals,
+    )
+
+
 _BEATS_ALL = Goal(COMMLIB, "speedup", _BEST, 1, 2)
 _NEW_SHAPES = Goal(ours.NEW_SHAPES, "time", COMMLIB, 1.5)
+_MIDDLING = [_against_mpi(COMMLIB, 1.25, 0.7), Goal(OUT, "time", peers.RAW_MPI)]
 _ARRAY_GOALS = {
     KIB: [
+        *(_against_mpi(form, 1.5, 0.6) for form in ours.FORMS),
         *(Goal(form, "time", peers.RAW, 3, 1.5, _MPI) for form in ours.FORMS),
         *(Goal(form, "time", peers.RAW, 1.5, 1.1, _TORCH) for form in ours.FORMS),
         Goal(_SLOWEST, "time", _FASTEST, 1.5, 1.2),
         Goal(COMMLIB, "time", peers.PREPARED),
         Goal(ours.CHANNEL_OUT, "time", peers.RAW, 1.7, 1.2, _MPI),
         Goal(ours.CHANNEL_OUT, "time", peers.PREPARED),
-        Goal(COMMLIB, "speedup", "pickle", 1),
+        Goal(COMMLIB, "speedup", ours.PICKLE, 1),
         Goal(COMMLIB, "speedup", peers.HANDSHAKE, 2, None, _TORCH),
         _NEW_SHAPES,
     ],
-    MIB: [Goal(COMMLIB, "time", peers.RAW, 1.25, 1.05), _NEW_SHAPES],
+    **dict.fromkeys((16 * KIB, 64 * KIB, 256 * KIB), _MIDDLING),
+    MIB: [
+        _against_mpi(COMMLIB, 0.9, 0.4),
+        Goal(COMMLIB, "time", peers.RAW, 1.25, 1.05, _APART),
+        Goal(OUT, "time", peers.RAW_MPI),
+        _NEW_SHAPES,
+    ],
     64 * MIB: [
-        Goal(OUT, "time", peers.RAW, 1.1, 1.0),
+        _against_mpi(OUT, 1.05, 0.7),
+        Goal(OUT, "time", peers.RAW, 1.1, 1.0, _APART),
         Goal(OUT, "memory", None, 32),  # well short of a second copy
         Goal(COMMLIB, "time", peers.FRESH, 1.0, 0.7),
         _NEW_SHAPES,
@@ -143,7 +174,12 @@ CASES = [
         "tensor",
         KIB,
         lambda field: _array(KIB, field, "torch"),
-        [Goal(COMMLIB, "speedup", "pkl5", 15, 30), _NEW_SHAPES, _BEATS_ALL],
+        [
+            Goal(COMMLIB, "speedup", peers.RAW_GLOO, 8, 20, _SHARED),
+            Goal(COMMLIB, "speedup", "pkl5", 15, 30),
+            _NEW_SHAPES,
+            _BEATS_ALL,
+        ],
         needs_torch=True,
     ),
     Case(
@@ -153,18 +189,28 @@ CASES = [
         100 * KIB,
         _tree,
         [
-            Goal(COMMLIB, "speedup", "pickle", 1.5, 3),
+            Goal(COMMLIB, "time", ours.PICKLE, 0.17, 0.08, _SHARED),
+            Goal(COMMLIB, "speedup", ours.PICKLE, 1.5, 3, _MPI),
             Goal(COMMLIB, "speedup", peers.ONE_EACH, 10, 20, _TORCH),
             _NEW_SHAPES,
             _BEATS_ALL,
         ],
     ),
     Case(
+        "tensor-tree",
+        "dict of 100 x 1 KiB torch tensors round trip",
+        "tree",
+        100 * KIB,
+        lambda field: field.exchanges(_layers(100, "torch")),
+        [Goal(OUT, "speedup", peers.TENSORDICT), _BEATS_ALL],
+        needs_torch=True,
+    ),
+    Case(
         "state-dict",
         "distilgpt2 state dict (312 MiB) round trip",
         "tree",
         327_650_304,
-        lambda field: field.exchanges(messages.distilgpt2(field.framework), in_place_only=True),
+        lambda field: field.exchanges(messages.distilgpt2("numpy"), in_place_only=True),
         [Goal(OUT, "time", peers.AT_ONCE, 1.2), Goal(OUT, "memory", None, 32)],
     ),
     Case(
@@ -172,31 +218,27 @@ CASES = [
         "1 KiB messages one way",
         "rate",
         KIB,
-        lambda field: field.exchanges(messages.array((KIB // 4,), field.framework), burst=True),
+        lambda field: field.exchanges(messages.array((KIB // 4,), "numpy"), burst=True),
         [Goal(COMMLIB, "time", peers.RAW), _BEATS_ALL],
     ),
-    Case(
-        "all_reduce-1KiB",
-        "all_reduce of 1 KiB",
-        "collective",
-        KIB,
-        lambda field: field.all_reduces(messages.array((KIB // 4,), field.framework)),
-        [Goal(OUT, "time", peers.RAW)],
+    _all_reduce(
+        "1 KiB",
+        _against_mpi(OUT, 2, 0.7),
+        Goal(OUT, "time", peers.RAW, 4, 2, _MPI),
+        Goal(OUT, "time", peers.RAW, 1, 0.5, _TORCH),
     ),
-    Case(
-        "all_reduce-16MiB",
-        "all_reduce of 16 MiB",
-        "collective",
-        16 * MIB,
-        lambda field: field.all_reduces(messages.array((4 * MIB,), field.framework)),
-        [Goal(OUT, "time", peers.RAW, 1.15)],
+    _all_reduce(
+        "1 MiB", _against_mpi(OUT, 0.9, 0.5), Goal(OUT, "time", peers.RAW, settings=_APART)
+    ),
+    _all_reduce(
+        "16 MiB", _against_mpi(OUT, 0.9, 0.5), Goal(OUT, "time", peers.RAW, 1.15, None, _APART)
     ),
     Case(
         "all_reduce-tree",
         "all_reduce of a dict of 200 x 1 KiB",
         "collective",
         200 * KIB,
-        lambda field: field.all_reduces(_layers(200, field)),
+        lambda field: field.all_reduces(_layers(200)),
         [Goal(OUT, "speedup", ours.COMMLIB_EACH, 5), Goal(OUT, "speedup", ours.RAW_EACH, 5)],
     ),
     Case(
@@ -212,7 +254,7 @@ CASES = [
         "broadcast of 16 MiB",
         "collective",
         16 * MIB,
-        lambda field: field.broadcasts(messages.array((4 * MIB,), field.framework)),
+        lambda field: field.broadcasts(messages.array((4 * MIB,), "numpy")),
         [Goal(OUT, "time", peers.RAW)],
     ),
 ]

@@ -27,6 +27,7 @@ def bench(
         list[Path] | None, Argument(help="Files from --json, to show again and not measure.")
     ] = None,
     backend: Annotated[str | None, Option(help="Default: the config's, or the launcher's.")] = None,
+    shared_memory: Annotated[bool | None, Option(help="Default: the config's.")] = None,
     only: Annotated[
         list[str] | None, Option(help="Cases by name or glob, with commas between.")
     ] = None,
@@ -43,15 +44,17 @@ def bench(
         return
     if not 0 < seconds < math.inf:
         raise UsageError(f"--seconds must be a number above 0, not {seconds}")
-    if saved and (json or backend):
-        raise UsageError("--json and --backend are for measuring, so they take no saved files")
+    if saved and (json or backend or shared_memory is not None):
+        options = "--json and --backend" if json or backend else "--shared-memory and its opposite"
+        raise UsageError(f"{options} are for measuring, so they take no saved files")
     _prepare_outputs(json, plot)
     if saved:
         records = [record.load(path) for path in saved]
         for each in records if only else ():
             each.results = [r for r in each.results if r.name in {case.name for case in chosen}]
     else:
-        records = _measure(config.resolve(None, {"backend": backend}).backend, chosen, seconds)
+        settings = config.resolve(None, {"backend": backend, "shared_memory": shared_memory})
+        records = _measure(settings, chosen, seconds)
     for each in records:
         if json is not None:
             record.save(each, json)
@@ -80,9 +83,11 @@ def _prepare_outputs(json: Path | None, plot: Path | None) -> None:
             raise UsageError(f"cannot write {path}: permission denied")
 
 
-def _measure(backend: str, chosen: Sequence[cases.Case], seconds: float) -> list[record.Record]:
+def _measure(
+    settings: config.Config, chosen: Sequence[cases.Case], seconds: float
+) -> list[record.Record]:
     """The one record on rank 0, and none elsewhere."""
-    here = launch.detect()
+    here, backend = launch.detect(), settings.backend
     if here.launcher == "none":
         if launchers.uses_threads(backend):
             return run_ranks(
@@ -100,6 +105,6 @@ def _measure(backend: str, chosen: Sequence[cases.Case], seconds: float) -> list
         os.execve(command[0], command, env)
     if here.world_size < 2:
         raise UsageError(f"bench needs at least 2 ranks, but {here.launcher} started 1")
-    with commlib.init(backend) as comm:
+    with commlib.init(backend, shared_memory=settings.shared_memory) as comm:
         measured = suite.measure(comm, chosen, seconds)
     return [] if here.rank else [measured]

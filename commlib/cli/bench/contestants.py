@@ -9,15 +9,18 @@ from functools import cached_property
 from importlib.util import find_spec
 from itertools import cycle, islice, repeat
 from math import log2
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from commlib import Communicator
 from commlib.cli.bench import messages
-from commlib.cli.bench.peers import RAW, Peers, Way
+from commlib.cli.bench.peers import RAW, RAW_GLOO, RAW_MPI, Peers, Way
 from commlib.cli.bench.record import Role
 from commlib.cli.bench.rounds import Contestant
+
+if TYPE_CHECKING:
+    from commlib.cli.bench.gloo_peers import GlooPeers
 
 COMMLIB = "commlib"
 OUT = "commlib, out="
@@ -32,8 +35,10 @@ FORMS = (COMMLIB, TIMEOUT, REQUESTS, ANY, WITH_STEP)
 UNCHECKED = "commlib, check=False"
 COMMLIB_EACH = "commlib, a call for each"
 RAW_EACH = "raw, a call for each"
+PICKLE = "pickle"
 
 _BURST = 200
+_MPIRUNS = ("mpirun",)
 
 
 def _exchange(rank: int, way: Way, outgoing: Any, burst: int) -> Callable[[int], Any]:
@@ -83,23 +88,30 @@ def _repeated(call: Callable[[], Any]) -> Callable[[int], Any]:
 class Field:
     """Builds the contestants for one communicator. Every rank makes the same calls."""
 
-    def __init__(self, comm: Communicator, stack: ExitStack) -> None:
+    def __init__(self, comm: Communicator, stack: ExitStack, launcher: str) -> None:
         self._comm, self._stack, self._peer = comm, stack, comm.rank ^ 1
-        self.framework = "torch" if comm.backend == "torch" else "numpy"
+        self._has_mpi = comm.backend == "mpi" or (launcher in _MPIRUNS and find_spec("mpi4py"))
 
     @cached_property
-    def _gloo(self) -> Peers:
+    def _gloo(self) -> GlooPeers:
         from commlib.cli.bench.gloo_peers import connected
 
         return self._stack.enter_context(connected(self._comm))
 
     @cached_property
-    def peers(self) -> Peers:
-        if self._comm.backend == "mpi":
-            from commlib.cli.bench.mpi_peers import MpiPeers
+    def _mpi(self) -> Peers:
+        if not self._has_mpi:
+            return Peers()
+        from commlib.cli.bench.mpi_peers import MpiPeers
 
-            return MpiPeers()
-        return self._gloo if self._comm.backend == "torch" else Peers()
+        return MpiPeers()
+
+    @cached_property
+    def peers(self) -> Peers:
+        """Those on the backend's own transport."""
+        if self._comm.backend == "torch":
+            return self._gloo
+        return self._mpi if self._comm.backend == "mpi" else Peers()
 
     def _plain(self) -> Way:
         send, recv, peer = self._comm.send, self._comm.recv, self._peer
@@ -121,31 +133,53 @@ class Field:
         rank, peer, recv = self._comm.rank, self._peer, self._comm.recv
         out, count = deepcopy(message), _BURST if burst else 1
         ours = {OUT: Way(self._plain().send, lambda: recv(peer, out=out))}
-        shape_free = {}
         if not in_place_only:
             tx, rx = self._channel(message)
             ours = {COMMLIB: self._plain(), **ours}
             if sum(leaf.nbytes for leaf in messages.leaves(message)) < 1 << 20:
                 ours[CHANNEL] = Way(lambda x: tx.send(x), lambda: rx.recv())
             ours[CHANNEL_OUT] = Way(lambda x: tx.send(x), lambda: rx.recv(out=out))
-            shape_free = self.peers.shape_free(message)
-        ways: dict[Role, dict[str, Way]] = {
-            "commlib": ours,
-            "raw": self.peers.raw(message, out),
-            "shape-free": shape_free,
-        }
+
+        def entries(role: Role, sent: Any, ways: dict[str, Way]) -> list[Contestant]:
+            return [
+                Contestant(
+                    name,
+                    role,
+                    _exchange(rank, way, repeat(sent), count),
+                    lambda got, calls: rank > 1 or messages.equal(got, sent),
+                    lambda: messages.clear(out),
+                    operations=count,
+                )
+                for name, way in ways.items()
+            ]
+
+        native = self.peers.native(message)
         return [
-            Contestant(
-                name,
-                role,
-                _exchange(rank, way, repeat(message), count),
-                lambda got, calls: rank > 1 or messages.equal(got, message),
-                lambda: messages.clear(out),
-                operations=count,
-            )
-            for role, named in ways.items()
-            for name, way in named.items()
+            *entries("commlib", message, ours),
+            *entries("raw", native, self.peers.raw(native, self.peers.native(out))),
+            *entries("raw", message, self._on_the_other_transport(message, out)),
+            *entries("shape-free", native, {} if in_place_only else self.peers.shape_free(native)),
+            *entries("shape-free", message, self._pickled(message)),
         ]
+
+    def _on_the_other_transport(self, message: Any, out: Any) -> dict[str, Way]:
+        """Raw MPI for a NumPy array, and for tensors what their users have on gloo."""
+        backend = self._comm.backend
+        if isinstance(message, np.ndarray):
+            ways = self._mpi.raw(message, out) if backend == "torch" else {}
+            return {RAW_MPI: ways[RAW]} if ways else {}
+        if backend not in ("mpi", "torch") or isinstance(messages.leaves(message)[0], np.ndarray):
+            return {}
+        if isinstance(message, dict):
+            return self._gloo.tensordict(message, out)
+        return {RAW_GLOO: self._gloo.raw(message, out)[RAW]} if backend == "mpi" else {}
+
+    def _pickled(self, message: Any) -> dict[str, Way]:
+        """mpi4py's pickle of a tree of small arrays, where MPI is not the backend."""
+        wanted = self._comm.backend == "torch" and isinstance(message, dict)
+        small = sum(leaf.nbytes for leaf in messages.leaves(message)) < 1 << 20
+        ways = self._mpi.shape_free(message) if wanted and small else {}
+        return {PICKLE: ways[PICKLE]} if ways else {}
 
     def forms(self, message: Any) -> list[Contestant]:
         """The same round trip, in the other forms of call."""
@@ -206,12 +240,15 @@ class Field:
             (OUT, "commlib"): lambda: comm.all_reduce(x, out=x),
             (UNCHECKED, "commlib"): lambda: comm.all_reduce(x, out=x, check=False),
         }
+        own = messages.leaves(self.peers.native(x))
         if isinstance(x, dict):
             calls[COMMLIB_EACH, "commlib"] = lambda: [comm.all_reduce(a, out=a) for a in arrays]
             if raw is not None:
-                calls[RAW_EACH, "raw"] = lambda: [raw(a) for a in arrays]
+                calls[RAW_EACH, "raw"] = lambda: [raw(a) for a in own]
         elif raw is not None:
-            calls[RAW, "raw"] = lambda: raw(x)
+            calls[RAW, "raw"] = lambda: raw(own[0])
+            if comm.backend == "torch" and (mpi := self._mpi.all_reduce()) is not None:
+                calls[RAW_MPI, "raw"] = lambda: mpi(x)
         finite = int(100 / log2(size))  # each call multiplies the values by the number of ranks
         return [
             Contestant(name, role, _repeated(call), is_right, reset, most_calls=finite)
@@ -220,9 +257,7 @@ class Field:
 
     def all_gathers(self, length: int) -> list[Contestant]:
         comm = self._comm
-        parts = [
-            messages.array((length + 7 * r,), self.framework, r) for r in range(comm.world_size)
-        ]
+        parts = [messages.array((length + 7 * r,), "numpy", r) for r in range(comm.world_size)]
         theirs = self.peers.all_gathers()
         if comm.backend == "mpi" and find_spec("torch"):
             theirs |= self._gloo.all_gathers()
@@ -244,4 +279,5 @@ class Field:
             )
 
         ours = entry(OUT, "commlib", lambda: comm.broadcast(x, out=x))
-        return [ours] if raw is None else [ours, entry(RAW, "raw", lambda: raw(x))]
+        own = self.peers.native(x)
+        return [ours] if raw is None else [ours, entry(RAW, "raw", lambda: raw(own))]

@@ -9,6 +9,8 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -45,6 +47,21 @@ def connected(comm: Communicator) -> Iterator[GlooPeers]:
 class GlooPeers(Peers):
     def __init__(self) -> None:
         self._peer = dist.get_rank() ^ 1
+
+    def native(self, message: Any) -> Any:
+        if isinstance(message, dict):
+            tensors = {id(leaf): torch.as_tensor(leaf) for leaf in leaves(message)}
+            return {key: tensors[id(leaf)] for key, leaf in message.items()}
+        return torch.as_tensor(message)
+
+    def tensordict(self, message: Any, out: Any) -> dict[str, Way]:
+        """Its receiver must know the keys and shapes, as a raw one does."""
+        if find_spec("tensordict") is None:
+            return {}
+        kind = import_module("tensordict").TensorDict
+        source, target, peer = kind(message), kind(out), self._peer
+        way = Way(lambda _: source.send(peer), lambda: (target.recv(peer), out)[1])
+        return {peers.TENSORDICT: way}
 
     def _each(self, call: Any, tensors: Any) -> None:
         for tensor in tensors:

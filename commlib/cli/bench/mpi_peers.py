@@ -76,6 +76,8 @@ class MpiPeers(Peers):
 
         ways = {"pickle": pickled(self._world), "pkl5": pickled(pkl5.Intracomm(self._world))}
         if isinstance(message, dict):
+            if type(leaves(message)[0]) is not np.ndarray:
+                return ways
             return ways | {peers.HEADER: self._pickled_header()}
         handshake = self._handshake()
         if type(message) is np.ndarray:

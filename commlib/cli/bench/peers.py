@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 RAW = "raw"
+RAW_MPI, RAW_GLOO = "raw MPI", "raw gloo"  # where these are not the backend's own transport
+TENSORDICT = "tensordict"
 PREPARED = "raw, prepared buffer"
 FRESH = "raw, fresh buffer"
 ONE_EACH = "raw, one send each"
@@ -24,6 +26,10 @@ class Way(NamedTuple):
 
 class Peers:
     """None at all, as for a backend whose transport the benchmark does not know."""
+
+    def native(self, message: Any) -> Any:
+        """The message, on the same memory, in a framework that these peers take."""
+        return message
 
     def raw(self, message: Any, out: Any) -> dict[str, Way]:
         """Ways that send this very message, whose shapes the receiver knows."""

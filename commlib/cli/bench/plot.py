@@ -17,6 +17,7 @@ _COLOURS = {
     "commlib": "#0072b2",
     "commlib, out=": "#56b4e9",
     "raw": "#000000",
+    "raw MPI": "#cc79a7",
     "raw, prepared buffer": "#888888",
     "three-message handshake": "#009e73",
     "pickle": "#d55e00",
@@ -77,7 +78,7 @@ def _others(axes: Any, results: Sequence[Result]) -> None:
 
 def draw(records: Sequence[Record], path: Path) -> None:
     with rc_context({"text.parse_math": False, "font.size": 9}):
-        figure = Figure(figsize=(12, 4.4 * len(records)), layout="constrained")
+        figure = Figure(figsize=(12, 4 * len(records)), layout="constrained")
         for record, row in zip(records, figure.subplots(len(records), 2, squeeze=False)):
             arrays = [result for result in record.results if result.kind == "array"]
             others = [result for result in record.results if result.kind != "array"]
@@ -87,7 +88,8 @@ def draw(records: Sequence[Record], path: Path) -> None:
                     axes.remove()
                     continue
                 fill(axes, results)
-                axes.set_title(f"{record.backend}: {title} (lower is faster)", loc="left")
+                way = f"{record.backend}, {'with' if record.shared_memory else 'no'} shared memory"
+                axes.set_title(f"{way}: {title} (lower is faster)", loc="left")
                 axes.grid(color="#e6e6e6")
                 axes.spines[["top", "right"]].set_visible(False)
         figure.savefig(path, dpi=110)

@@ -70,6 +70,7 @@ class Record(msgspec.Struct):
     hardware: dict[str, str]
     versions: dict[str, str]
     results: list[Result]
+    shared_memory: bool = False  # whether it carried the traffic between ranks 0 and 1
 
 
 class _Versioned(msgspec.Struct):

@@ -17,6 +17,7 @@ from commlib.cli.bench.cases import MIB, Case
 from commlib.cli.bench.contestants import Field
 from commlib.cli.bench.record import FORMAT, Record, Result
 from commlib.cli.bench.rounds import race
+from commlib.cli.checkup import neighbours_of
 from commlib.start import launch
 
 
@@ -37,16 +38,20 @@ def _with_progress(cases: Sequence[Case]) -> Iterator[Case]:
 def measure(comm: Communicator, cases: Sequence[Case], seconds: float) -> Record:
     launcher, results = launch.detect().launcher, []
     hosts, have_torch = zip(*comm.all_gather((socket.gethostname(), bool(find_spec("torch")))))
-    if comm.backend == "torch" or not all(have_torch):
+    if not all(have_torch):
         cases = [case for case in cases if not case.needs_torch]
+    comm.barrier()  # by its end, neighbours have found each other
+    shared = comm.broadcast(None if comm.rank else neighbours_of(comm).is_shared_with(1))
     with ExitStack() as stack:
-        field = Field(comm, stack)
+        field = Field(comm, stack, launcher)
         for case in cases if comm.rank else _with_progress(cases):
             large = case.nbytes >= 16 * MIB
             # Threads share one peak, so theirs would say nothing about a rank.
             weigh = large and launcher != "threads"
             timings = race(comm, case.build(field), seconds * (2 if large else 1), weigh)
-            scores = [score for goal in case.goals if (score := goal.score(timings, comm.backend))]
+            scores = [
+                score for goal in case.goals if (score := goal.score(timings, comm.backend, shared))
+            ]
             results.append(Result(case.name, case.title, case.kind, case.nbytes, timings, scores))
     return Record(
         format=FORMAT,
@@ -58,4 +63,5 @@ def measure(comm: Communicator, cases: Sequence[Case], seconds: float) -> Record
         hardware=machine.hardware(len(set(hosts))),
         versions=machine.versions(),
         results=results,
+        shared_memory=shared,
     )

@@ -64,7 +64,8 @@ def _tables(record: Record) -> Iterator[_Table]:
 
 
 def _heading(record: Record) -> str:
-    return f"{record.backend}, {record.ranks} ranks under {record.launcher}"
+    sharing = ", through shared memory" * record.shared_memory
+    return f"{record.backend}, {record.ranks} ranks under {record.launcher}{sharing}"
 
 
 def _setting(record: Record) -> str:

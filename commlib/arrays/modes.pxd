@@ -1,0 +1,5 @@
+cdef dict _MODULES, _imported
+
+cdef _module(name)
+cpdef tuple current()
+cpdef bint differ(modes)

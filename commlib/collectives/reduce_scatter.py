@@ -1,0 +1,98 @@
+"""reduce_scatter: one array is reduced, and each rank gets a part."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from commlib.arrays.adapter import show
+from commlib.arrays.dtypes import BY_NAME, Array
+from commlib.collectives.agreement import Signature, agree
+from commlib.collectives.algorithms import split_counts
+from commlib.collectives.arithmetic import checked_op
+from commlib.collectives.buckets import HostBucket, Rider
+from commlib.collectives.gpu_buckets import GpuBucket
+from commlib.collectives.native import device_collectives
+from commlib.collectives.reductions import Reduction
+from commlib.collectives.task import Shared, Steps, Task
+from commlib.errors import UsageError
+from commlib.gpu.destination import GpuDestination, destination_for
+from commlib.gpu.packing import adapter_of
+from commlib.runtime.view import integer
+from commlib.wire.layout import new_layout, new_leaf
+
+
+class ReduceScatter(Reduction):
+    def __init__(self, shared: Shared, x: Any, op: str, dim: int) -> None:
+        op, dim = checked_op(op), integer(dim, "dim")
+        self.set_up(shared, x, f"reduce_scatter(op={op})", op)
+        flat, streams = self.flat, self.streams
+        if flat.tree != 0:
+            raise UsageError(f"reduce_scatter takes one array, not a {type(x).__name__}")
+        _, dtype, shape, _ = flat.leaves[0].spec
+        if not -len(shape) <= dim < len(shape):
+            raise UsageError(f"x is {show(flat.leaves[0].spec)}, which has no dim={dim}")
+        streams.refuse_capture("reduce_scatter")
+        self._dim = dim = dim % len(shape)
+        self._signature = Signature(*self.plan.lines, f"dim={dim}")
+        lengths, rest = split_counts(shape[dim], self.view.size), shape[:dim] + shape[dim + 1 :]
+        self._counts = [length * prod(rest) for length in lengths]
+        self._moved = (lengths[shared.view.rank], *rest)
+        method = self.plan.buckets[0][1] if self.plan.buckets else None
+        format, part = flat.leaves[0].format, (*rest[:dim], self._moved[0], *rest[dim:])
+        self._result = new_leaf(format, part, prod(part) * format.itemsize)
+        layout = new_layout([self._result], self.layout.encoded_tree, method is not None)
+        self._destination = destination_for(layout, None, streams)
+        self._note: bytes | None = None
+        self._bucket: Rider | HostBucket | GpuBucket
+        if method is None:
+            whole: Array = np.ndarray(shape, format.dtype, self.on_host([0])[0])
+            values = np.ascontiguousarray(np.moveaxis(whole, dim, 0)).reshape(-1)
+            if self.plan.riders:
+                self._bucket, self._note = self.plan.riders[0], values.tobytes()
+            else:
+                self._bucket = HostBucket(values, dtype, op, False)
+        else:
+            adapter = adapter_of(flat.leaves[0])
+            runtime = streams.runtime_for(adapter)
+            with streams.on(runtime, streams.card.own_device()):
+                moved = runtime.xp.moveaxis(adapter.lower(flat.arrays[0], runtime), dim, 0)
+                self._bucket = GpuBucket(runtime, [moved], dtype, op, method)
+
+    def exchange(self, task: Task) -> Steps[None]:
+        self._notes = yield from agree(task, self._signature, self._note)
+        bucket, streams = self._bucket, self.streams
+        if isinstance(bucket, HostBucket):
+            yield from bucket.reduce_scatter(task, self._counts)
+        elif isinstance(bucket, GpuBucket):
+            link = yield from device_collectives(task)
+            with task.calling(link, streams, (bucket, self.flat)) as stream:
+                bucket.reduce_scatter(link, self._counts, task.rank, stream)
+
+    def finish(self, waiter: bool) -> Any:
+        return adapter_of(self.flat.leaves[0]).beside(self._part(), self.flat.arrays[0])
+
+    def _part(self) -> Any:
+        bucket, own, (_, dtype, shape, _) = self._bucket, self.streams, self._result.spec
+        if not self._result.nbytes:
+            return self._destination.from_host(0, np.empty(shape, BY_NAME[dtype]))
+        if not isinstance(bucket, GpuBucket):
+            rank, counts = self.view.rank, self._counts
+            if isinstance(bucket, Rider):
+                values = bucket.result(self._notes, sum(counts[:rank]), counts[rank])
+            else:
+                values = bucket.result(self.view.size)
+            values = np.moveaxis(values.reshape(self._moved), 0, self._dim)
+            return self._destination.from_host(0, np.ascontiguousarray(values))
+        runtime = bucket.runtime
+        with own.on(runtime, own.card.own_device()):
+            block = runtime.xp.moveaxis(
+                bucket.result(self.view.size).reshape(self._moved), 0, self._dim
+            )
+            span = runtime.span(runtime.flat(block))
+        assert isinstance(self._destination, GpuDestination)
+        result = self._destination.from_gpu(0, span)
+        own.keep(bucket, span)
+        return result

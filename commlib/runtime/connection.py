@@ -1,0 +1,137 @@
+"""What is in flight to and from each peer."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from commlib import primitives
+from commlib.protocol import ANY_SOURCE, P2PBackend, Transfer
+from commlib.runtime import transport
+from commlib.runtime.routes import BackendRoute, Route
+from commlib.runtime.transport import TransportError
+from commlib.wire.frames import HELLO_BYTES, HELLO_LANE, Goodbye, hello
+
+SLOWEST_BYTES_PER_SECOND = 5e8  # some transports move data only while both sides poll
+
+
+class PendingTransfers:
+    """The transfers of one message's host payloads, or of one native collective."""
+
+    def __init__(self, owner: Any, lane: int, route: Route | None) -> None:
+        self.owner = owner
+        self.lane = lane
+        self.route = route
+        self.transfers: list[Transfer] = []
+        self._ended = 0
+
+    def poll(self, polls: int) -> bool:
+        """Polls each transfer in turn, at most this often. True if all have ended."""
+        while self._ended < len(self.transfers):
+            if not transport.spin(self.transfers[self._ended].done, polls):
+                return False
+            self._ended += 1
+        return True
+
+
+class Connection:
+    """Each direction starts on the backend, and may move to shared memory once."""
+
+    def __init__(self, backend: P2PBackend, rank: int) -> None:
+        self.rank = rank
+        self.backend: Route = BackendRoute(backend, rank)
+        # The routes of frames, and of the payloads whose serials are past these two.
+        self.going = self.coming = self.backend
+        self._going_after = self._coming_after = 0
+        self.greeted = self.heard = False
+        self.listening = False  # whether more frames are to come
+        self.polled = False  # whether the driver lists it as active
+        self.outgoing: list[PendingTransfers] = []  # which end in any order
+        self.incoming: list[PendingTransfers] = []  # which end without this rank's help
+        self.busy_until = 0.0
+
+    def send_through(self, route: Route, serial: int) -> None:
+        self.going, self._going_after = route, serial
+
+    def receive_through(self, route: Route, serial: int) -> None:
+        self.coming, self._coming_after = route, serial
+
+    def send_payloads(self, owner: Any, serial: int, lane: int, payloads: list[memoryview]) -> None:
+        route = self.going if serial > self._going_after else self.backend
+        pending = PendingTransfers(owner, lane, route)
+        self.outgoing.append(pending)
+        for payload in payloads:
+            for piece in transport.pieces(payload):
+                pending.transfers.append(route.isend(piece, lane))
+            self._expect(route, len(payload))
+
+    def seal(self, pending: PendingTransfers) -> None:
+        assert pending.route is not None
+        pending.route.seal(pending.lane)
+        self.outgoing.remove(pending)
+
+    def receive_payloads(self, owner: Any, serial: int, lane: int, buffers: list[Any]) -> None:
+        route = self.coming if serial > self._coming_after else self.backend
+        pending = PendingTransfers(owner, lane, route)
+        self.incoming.append(pending)
+        for buffer in buffers:
+            memory = primitives.memory_of(buffer)
+            for piece in transport.pieces(memory):
+                pending.transfers.append(route.irecv(piece, lane))
+            self._expect(route, len(memory))
+        route.await_seal(lane, pending.transfers)
+
+    def _expect(self, route: Route, nbytes: int) -> None:
+        """Shared memory needs no polling meanwhile, as it wakes whoever has something to do."""
+        seconds = 0.0 if route.is_shared else nbytes / SLOWEST_BYTES_PER_SECOND
+        self.busy_until = max(self.busy_until, primitives.clock()) + seconds
+
+    def has_payloads(self) -> bool:
+        return len(self.outgoing) + len(self.incoming) > 0
+
+    def is_sending(self) -> bool:
+        return self.backend.is_sending() or self.going.is_sending() or self.coming.is_sending()
+
+    def reap(self) -> None:
+        for route in (self.backend, self.going, self.coming):
+            if route.is_sending():
+                route.reap()
+
+    def memory(self) -> object:
+        """Gives all that the transport may still touch."""
+        return self.backend, self.outgoing, self.incoming
+
+    def is_idle(self) -> bool:
+        return not (self.listening or self.is_sending() or self.has_payloads())
+
+
+class Hellos:
+    """First contact comes through one any-source receive, however large the world."""
+
+    def __init__(self, backend: P2PBackend, address: bytes) -> None:
+        self._backend, self._address = backend, address
+        self._buffer = np.empty(HELLO_BYTES, np.uint8).data
+        self.arrival: Transfer | None = None
+        self.unheard = backend.world_size - 1
+        self.sending: deque[tuple[int, Transfer]] = deque()  # by the peer's rank
+
+    def send(self, connection: Connection, goodbye: Goodbye | None) -> None:
+        frame = hello(self._backend.rank, goodbye, self._address)
+        connection.greeted = True
+        self.sending.append((connection.rank, connection.backend.isend(frame, HELLO_LANE)))
+
+    def listen(self) -> None:
+        try:
+            self.arrival = self._backend.irecv(self._buffer, ANY_SOURCE, HELLO_LANE)
+        except Exception as error:
+            raise TransportError(error) from error
+
+    def memory(self) -> object:
+        return self._buffer, self.arrival, self.sending
+
+    def take(self) -> memoryview:
+        self.arrival = None
+        self.unheard -= 1
+        return self._buffer
