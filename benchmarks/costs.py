@@ -1,4 +1,4 @@
-"""Where the time goes, in the cases that miss their goals.
+"""Where the time goes, in the cases that miss their goals with no shared memory.
 
 mpirun -n 2 python benchmarks/costs.py
 
@@ -124,14 +124,14 @@ def on_gloo(comm, nbytes):
     return race(ways, 15)
 
 
-with commlib.init("mpi") as comm:
+with commlib.init("mpi", shared_memory=False) as comm:
     sizes = (16, 64, 256, 1024)
     columns = [on_mpi(comm, size * KIB) for size in sizes]
     heading("`mpi`, µs", *(f"{size:,} KiB" for size in sizes))
     for name in columns[0]:
         row(name, *(column[name] for column in columns))
 
-with commlib.init("torch") as comm, connected(comm):
+with commlib.init("torch", shared_memory=False) as comm, connected(comm):
     heading("gloo, µs (wake-ups)", "round trip", "caller", "gloo's threads", "other threads")
     for size in (256, 1024):
         for name, (elapsed, *rest) in on_gloo(comm, size * KIB).items():

@@ -9,10 +9,12 @@ if [[ -z ${VIRTUAL_ENV:-} && -d .venv ]]; then
 fi
 
 for backend in mpi torch; do
-    python -m commlib bench --backend "$backend" --json "benchmarks/results/$backend.json" \
-        "$@" >/dev/null
+    bench=(python -m commlib bench --backend "$backend" "$@")
+    "${bench[@]}" --shared-memory --json "benchmarks/results/$backend-shared.json" >/dev/null
+    "${bench[@]}" --no-shared-memory --json "benchmarks/results/$backend.json" >/dev/null
 done
-python -m commlib bench benchmarks/results/{mpi,torch}.json --markdown --plot docs/performance.png
+python -m commlib bench benchmarks/results/{mpi,torch}{-shared,}.json --markdown \
+    --plot docs/performance.png
 python benchmarks/waiting.py
 python benchmarks/growth.py
 python benchmarks/scaling.py

@@ -38,6 +38,10 @@ def imports():
     row("`import commlib` (goal: under 250 ms)", "", ours, f"NumPy alone: {numpy}")
 
 
+def framework_of(comm):
+    return "numpy" if comm.backend == "mpi" else "torch"
+
+
 def raw_calls(comm, field):
     """The transport's own blocking send and receive."""
     field.peers  # noqa: B018 - starts the transport
@@ -51,7 +55,7 @@ def raw_calls(comm, field):
 
 
 def long_wait(comm, field, seconds):
-    x, shares = messages.array((256,), field.framework), []
+    x, shares = messages.array((256,), framework_of(comm)), []
     for send, recv in ((comm.send, lambda x, src: comm.recv(src)), raw_calls(comm, field)):
         comm.barrier()
         wall, cpu = time.perf_counter(), time.process_time()
@@ -81,7 +85,7 @@ def laps(name, comm, x, send, recv):
 
 
 def ring(comm, field, seconds):
-    x, out = (messages.array((256,), field.framework, seed) for seed in (0, 1))
+    x, out = (messages.array((256,), framework_of(comm), seed) for seed in (0, 1))
     send, recv = raw_calls(comm, field)
 
     def raw_recv(src):
@@ -95,7 +99,7 @@ def ring(comm, field, seconds):
 
 
 def tracing(comm, field, seconds):
-    x = messages.array((256,), field.framework)
+    x = messages.array((256,), "numpy")
     with (
         tempfile.TemporaryDirectory() as folder,
         commlib.init(comm.backend, trace=folder) as traced,

@@ -76,11 +76,11 @@ def test_a_native_collectives_error_gives_way_to_the_rank_that_caused_it(install
     def work(comm):
         if comm.rank in culprits:
             with pytest.raises(KeyError), comm:
-                comm.all_reduce(np.ones(2, np.float32))
+                comm.all_reduce(np.ones(100_000, np.float32))
                 raise KeyError("the cause")
         else:
             with pytest.raises(commlib.PeerError, match=text):
-                comm.all_reduce(np.ones(2, np.float32))
+                comm.all_reduce(np.ones(100_000, np.float32))
 
     install(start)
     for culprits, text in (([1], "rank 1 raised KeyError"), ([], "somebody has gone")):  # noqa: B007

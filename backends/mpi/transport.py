@@ -70,8 +70,9 @@ class MpiBackend:
         else:
             os.sched_yield()
 
-    def share_host(self, wake: Callable[[], None]) -> None:
-        """MPI is polled, so it wakes nobody."""
+    def share_host(self, wake: Callable[[], None]) -> Callable[[], object]:
+        """MPI wakes nobody. The program's own transfers move only while somebody polls it."""
+        return self._origin.Iprobe
 
     def open_collectives(self, members: Sequence[int], name: str) -> MpiCollectives:
         whole = self._origin.Get_group()

@@ -43,7 +43,8 @@ class Connection:
         self.rank = rank
         self.backend: Route = BackendRoute(backend, rank)
         # The routes of frames, and of the payloads whose serials are past these two.
-        self.going = self.coming = self.backend
+        self.going: Route = self.backend
+        self.coming: Route = self.backend
         self._going_after = self._coming_after = 0
         self.greeted = self.heard = False
         self.listening = False  # whether more frames are to come

@@ -28,7 +28,7 @@ cdef class Driver:
     cdef Hellos hellos
     cdef list _pending
     cdef dict _unreadable
-    cdef object _native_fault
+    cdef object _native_fault, _nudge
 
     @cython.locals(connection=Connection)
     cpdef Connection connection(self, Peer peer)

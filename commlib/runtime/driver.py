@@ -64,6 +64,7 @@ class Driver:
         self.neighbours = Neighbours(backend, core.actions, shares)
         self.segment = self.neighbours.segment
         self.idle = backend.idle if self.segment is None else self.segment.idle
+        self._nudge = self.neighbours.nudge
         self.hellos = Hellos(backend, self.neighbours.address())
         self._pending = core.actions.pending
         self._unreadable: dict[Peer, ProtocolError] = {}
@@ -306,6 +307,8 @@ class Driver:
         core = self.core
         if self.hellos.unheard or self.hellos.sending:
             self._poll_hellos()
+        elif not hurried and self._nudge is not None:
+            self._nudge()
         parted = False
         for peer in self.active:
             self.poll_peer(peer, awaited, spin and len(self.active) == 1)
@@ -466,7 +469,7 @@ class Driver:
     def stop(self) -> None:
         """Makes sure that nothing calls the transport again."""
         self.hellos.unheard, self.active, self.natives = 0, [], []
-        self.hellos.sending = deque()
+        self.hellos.sending, self._nudge = deque(), None
         self.core.unanswered.clear()
         for peer in self.core.peers.values():
             if peer.state is not LOST:

@@ -11,6 +11,7 @@ import errno
 import os
 import sys
 from collections import Counter
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from commlib import compiled
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 class Neighbours:
     def __init__(self, backend: P2PBackend, actions: Actions, wanted: bool) -> None:
         self.segment: Segment | None = None
+        self.nudge: Callable[[], object] | None = None  # keeps an unused backend moving
         self.links: dict[Peer, Link] = {}
         self._actions = actions
         self._attached: set[Peer] = set()  # the peers that have mapped this rank's memory
@@ -47,7 +49,7 @@ class Neighbours:
             self.segment = Segment(backend.rank)
         except OSError as error:
             return f"none could be made ({error.strerror})"
-        share_host(self.segment.notify)
+        self.nudge = share_host(self.segment.notify)
         return ""
 
     def address(self) -> bytes:

@@ -213,7 +213,7 @@ class Link:
         transfer: Transfer = self._copies[0]
         outcome = self._taker.advance(transfer.data)
         self.events += outcome != WAITING
-        if outcome == WAITING or outcome == MOVED:
+        if outcome in (WAITING, MOVED):
             return
         if outcome == COPIED:
             transfer.finish()

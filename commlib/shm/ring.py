@@ -108,6 +108,8 @@ class Reader:
         self.nbytes = region.load(at + 32)
         if not 0 <= self.nbytes <= self._written - self._read - _HEAD_BYTES <= _CAPACITY:
             raise ValueError("a record in shared memory is longer than what was written")
+        if not self.nbytes <= self.total < 1 << 61:
+            raise ValueError("a record in shared memory is part of nothing that can be")
 
     def copy(self, target: Bytes, start: int) -> None:
         at = (self._read & (_CAPACITY - 1)) + _HEAD_BYTES

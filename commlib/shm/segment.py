@@ -58,6 +58,8 @@ class Segment:
             path = f"/proc/self/fd/{handle}"
             if os.readlink(path) != f"/memfd:{_name(proof)} (deleted)" or pid == os.getpid():
                 raise FileNotFoundError
+            if not os.path.samefile(f"/proc/{pid}/ns/net", "/proc/self/ns/net"):
+                raise FileNotFoundError  # whoever gave it a network of its own made it a host
             theirs = self._files.enter_context(open(path, "r+b", buffering=0))
         bell = Bell(_mapped(theirs.fileno(), 0, BELL_BYTES))
         going = _mapped(theirs.fileno(), _STRIDE * (self._rank + 1), RING_BYTES)

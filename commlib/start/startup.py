@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import socket
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -77,7 +76,7 @@ def _start(name: str, host: str, settings: Config, here: Launch, group: object) 
     folder = ""
     if group is None and here.one_host and here.world_size > 1:
         job_name = os.environ.get("COMMLIB_JOB") or os.environ.get("PMIX_NAMESPACE") or os.getppid()
-        folder = os.path.join(tempfile.gettempdir(), f"commlib-{job_name}-{next(_starts)}")
+        folder = os.path.join(os.getenv("TMPDIR", "/tmp"), f"commlib-{job_name}-{next(_starts)}")
 
     def start_host() -> P2PBackend:
         if host == name:

@@ -76,7 +76,7 @@ def test_pending_transfers_take_few_threads(comm):
 def test_gloo_says_when_no_thread_can_start(tmp_path):
     source = """
         import threading, time, commlib, numpy as np
-        with commlib.init("torch", max_buffered_bytes=0, timeout=30) as comm:
+        with commlib.init("torch", max_buffered_bytes=0, timeout=30, shared_memory=False) as comm:
             if comm.rank == 0:
                 def refuse(self):
                     raise RuntimeError("can't start new thread")
@@ -133,12 +133,12 @@ def test_no_collective_gives_a_rank_a_table_of_all_pairs():
 
 
 @pytest.mark.job
-@pytest.mark.parametrize("make", ["comm.split(0).all_reduce(np.ones(1))", "commlib.init('mpi')"])
+@pytest.mark.parametrize("make", ["comm.split(0).all_reduce(np.ones(100_000))", "commlib.init('mpi')"])
 def test_mpi_says_when_it_has_no_more_communicators(tmp_path, make):
     source = f"""
         import commlib, numpy as np
         from mpi4py import MPI
-        with commlib.init("mpi", timeout=30) as comm:
+        with commlib.init("mpi", timeout=30, shared_memory=False) as comm:
             if "MPICH" not in MPI.Get_library_version():
                 raise SystemExit("only MPICH has so few")
             taken = [MPI.COMM_WORLD.Dup() for _ in range(2030)]

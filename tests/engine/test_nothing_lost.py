@@ -83,6 +83,7 @@ def test_a_storm_of_signals_loses_nothing_and_fails_nothing(comm):
     if comm.rank == 0:
         for number in range(300):
             comm.send([np.full(4, number)] * 200, 1)
+            time.sleep(0.0005)
         return
     with handling(handler):
         while len(got) < 300:

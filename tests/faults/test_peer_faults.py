@@ -46,12 +46,15 @@ def run_on_torch(folders):
     assert result.code == 0, result.output
 
 
-@pytest.fixture(scope="module", params=["mpi", "torch"])
+@pytest.fixture(scope="module", params=["mpi", "torch", "mpi apart", "torch apart"])
 def outcomes(request, tmp_path_factory):
     """The jobs mostly wait, so several run at once."""
     folders = {case: tmp_path_factory.mktemp("-".join(case)) for case in CASES}
-    (run_on_mpi if request.param == "mpi" else run_on_torch)(folders)
-    return request.param, folders
+    backend, _, apart = request.param.partition(" ")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("COMMLIB_SHARED_MEMORY", str(not apart))
+        (run_on_mpi if backend == "mpi" else run_on_torch)(folders)
+    return backend, folders
 
 
 @pytest.mark.parametrize(("fault", "phase"), CASES)

@@ -135,7 +135,7 @@ def test_bad_arguments_are_refused_before_anything_is_sent(comm):
             comm.send(x, peer, timeout=timeout)
     with pytest.raises(commlib.UsageError, match="src"):
         comm.sendrecv(x, peer, 9)
-    for leaf in (object(), {1}, np.array([None]), np.zeros(2, "i4,f4"), np.ma.zeros(2), 1j):
+    for leaf in (object(), iter([1]), np.array([None]), np.zeros(2, "i4,O"), np.ma.zeros(2)):
         with pytest.raises(commlib.UnsupportedType, match=r'obj\["a"\]\[1\] is'):
             comm.send({"big": np.ones(MIB), "a": [0, leaf]}, peer)
     assert around(comm, "first") == "first"
