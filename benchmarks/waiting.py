@@ -111,7 +111,7 @@ def tracing(comm, field, seconds):
 
 def on_ranks(backend, seconds):
     with commlib.init(backend) as comm, ExitStack() as stack:
-        field = Field(comm, stack)
+        field = Field(comm, stack, "mpirun")
         for measure in (long_wait, tracing) if comm.world_size == 2 else (ring,):
             title, *figures = measure(comm, field, seconds)
             if comm.rank == 0:

@@ -59,6 +59,7 @@ def test_it_starts_its_own_ranks_and_scores_the_medians(tmp_path):
     assert (saved["format"], saved["backend"], saved["ranks"]) == (1, "mpi", 2)
     assert saved["versions"]["numpy"] == np.__version__
     assert {"raw", "pickle", "pkl5", "three-message handshake"} < set(times["1KiB"])
+    assert saved["shared_memory"] == (commlib.compiled.IN_USE == "compiled")
     small, tree = times["1KiB"], times["tree"]
     scores = {
         (result["name"], score["subject"], score["against"].partition(":")[0]): score["value"]
