@@ -27,8 +27,8 @@ _COLOURS = {
 _ROLES = {"commlib": "#0072b2", "raw": "#000000", "shape-free": "#d55e00"}
 
 
-def _ratio_axis(axis: Any) -> None:
-    axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+def _ratio_axis(axis: Any, marks: tuple[int, ...] = (1, 2, 5)) -> None:
+    axis.set_major_locator(LogLocator(subs=marks))
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}x"))
     axis.set_minor_formatter(NullFormatter())
 
@@ -72,7 +72,7 @@ def _others(axes: Any, results: Sequence[Result]) -> None:
     axes.set(xscale="log", xlabel="time, relative to commlib")
     axes.set_yticks(range(len(results)), [result.title for result in results])
     axes.invert_yaxis()
-    _ratio_axis(axes.xaxis)
+    _ratio_axis(axes.xaxis, (1,))
     axes.legend(loc="upper center", bbox_to_anchor=(0.4, -0.2), ncols=3, frameon=False)
 
 
@@ -89,7 +89,7 @@ def draw(records: Sequence[Record], path: Path) -> None:
                     continue
                 fill(axes, results)
                 way = f"{record.backend}, {'with' if record.shared_memory else 'no'} shared memory"
-                axes.set_title(f"{way}: {title} (lower is faster)", loc="left")
+                axes.set_title(f"{way}: {title}", loc="left")
                 axes.grid(color="#e6e6e6")
                 axes.spines[["top", "right"]].set_visible(False)
         figure.savefig(path, dpi=110)
