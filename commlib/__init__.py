@@ -18,6 +18,7 @@ from commlib.errors import (
 from commlib.objects.classes import register
 from commlib.protocol import P2PBackend
 from commlib.runtime.requests import Request, wait_all, wait_any
+from commlib.start.spawning import spawn
 from commlib.start.startup import init, wrap
 
 __all__ = [
@@ -41,6 +42,7 @@ __all__ = [
     "UsageError",
     "init",
     "register",
+    "spawn",
     "wait_all",
     "wait_any",
     "wrap",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
@@ -56,6 +57,8 @@ class Communicator:
         self._view = shared.view
         self.rank: int = shared.view.rank
         self.world_size: int = shared.view.size
+        if shared is not session.whole:
+            weakref.finalize(self, session.dropped.append, shared).atexit = False
 
     @property
     def local_rank(self) -> int:
@@ -158,7 +161,7 @@ class Communicator:
         """Opens a channel for messages shaped as `like`. `dst` calls `recv_channel`."""
 
         def open_end(call: Call, _: None) -> SendChannel:
-            return SendChannel(channels.open_sender(call, self._view, dst, like, timeout))
+            return SendChannel(channels.open_sender(call, self._view, dst, like, timeout), self)
 
         return guarded(open_end, None)
 
@@ -166,7 +169,7 @@ class Communicator:
         """The other end of the next channel that `src` opens to this rank."""
 
         def open_end(call: Call, _: None) -> RecvChannel:
-            return RecvChannel(channels.open_receiver(call, self._view, src, timeout))
+            return RecvChannel(channels.open_receiver(call, self._view, src, timeout), self)
 
         return guarded(open_end, None)
 
@@ -338,6 +341,7 @@ class Communicator:
         present: Callable[[list[Communicator]], _T],
     ) -> _T:
         session = self._session
+        session.close_dropped()
 
         def split(call: Call, _: None) -> _T:
             memberships = calls.run(call, (self._shared, what, prepare, timeout, True, name))
@@ -353,6 +357,8 @@ class Communicator:
         prepare: calls.Prepare,
         check: bool = True,
     ) -> Any:
+        if self._session.dropped:
+            self._session.close_dropped()
         return guarded(calls.run, (self._shared, what, prepare, timeout, check, name))
 
     def stats(self) -> Stats:
@@ -387,8 +393,8 @@ class Communicator:
 class SendChannel:
     """The sending end of a channel, from `Communicator.send_channel`."""
 
-    def __init__(self, end: channels.ChannelEnd) -> None:
-        self._send = end.send
+    def __init__(self, end: channels.ChannelEnd, comm: Communicator | None = None) -> None:
+        self._send, self._comm = end.send, comm  # which must not count as dropped
 
     def send(self, obj: Any, *, timeout: float | None = None) -> None:
         """Returns when the caller may change `obj`, which may mean waiting for the receive."""
@@ -399,8 +405,8 @@ class SendChannel:
 class RecvChannel:
     """The receiving end of a channel, from `Communicator.recv_channel`."""
 
-    def __init__(self, end: channels.ChannelEnd) -> None:
-        self._receive = end.receive
+    def __init__(self, end: channels.ChannelEnd, comm: Communicator | None = None) -> None:
+        self._receive, self._comm = end.receive, comm
 
     def recv(self, out: Any = None, *, timeout: float | None = None) -> Any:
         """The next message, in `out` if that is given."""

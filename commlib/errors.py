@@ -30,7 +30,11 @@ class CommTimeout(CommError, TimeoutError):
 
 
 class PeerError(CommError):
-    """Another rank raised, closed, died or cannot be reached."""
+    """Another rank raised, closed, died or cannot be reached. `rank` is that one, if known."""
+
+    def __init__(self, *args: object, rank: int | None = None) -> None:
+        super().__init__(*args)
+        self.rank = rank
 
 
 class ProtocolError(CommError):

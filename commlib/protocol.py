@@ -152,13 +152,21 @@ class DeviceTransport(Protocol):
         """Called by all `members` together. Peers are then named by their index in it."""
 
 
+class MeetingPlace(Protocol):
+    """Where the ranks of a new communicator can meet, from an entry point's `meeting_place`."""
+
+    port: int
+
+    def close(self) -> None: ...
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
     """What a backend's entry point, `start(job) -> P2PBackend`, is told."""
 
     rank: int
     world_size: int
-    launcher: str  # "torchrun", "mpirun", "srun", "threads" or "none"
+    launcher: str  # "torchrun", "mpirun", "srun", "address", "threads" or "none"
     one_host: bool  # if so, listen on loopback only
     address: tuple[str, int] | None  # where the launcher wants ranks to meet
     timeout: float  # for starting up
@@ -169,6 +177,8 @@ class Job:
     # Wraps a start-up step that cannot be interrupted. Past the timeout it ends the process.
     watchdog: Callable[[str], AbstractContextManager[None]]
     absent: Callable[[], str]  # names the ranks that have not started, as far as is known
+    close: Callable[[], None] = lambda: None  # closes the communicator, before its transport ends
+    check: Callable[[], None] = lambda: None  # raises if the start has been called off
 
     @property
     def wrapping(self) -> bool:

@@ -7,6 +7,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from commlib.arrays import memory
@@ -50,6 +51,7 @@ class Session:
         self.trace: Trace | None = None
         self.whole = Shared(GroupView(engine, engine.core.whole, None))
         self.on_release: Callable[[bool], None] = lambda failed: None
+        self.dropped: list[Shared] = []  # sub-groups that the program can no longer reach
         self._groups: dict[int, Shared] = {}
         self._lock = threading.RLock()
         self._forked = False
@@ -65,10 +67,20 @@ class Session:
         self._groups[number] = Shared(GroupView(self.engine, group, self.trace, self.whole.view))
         return self._groups[number]
 
+    def close_dropped(self) -> None:
+        """A finalizer may run inside any call, so it only lists the group for this."""
+        for shared in self.dropped[:] if current_call() is None else ():
+            if shared.view.closed or closing.is_unused(shared.view):
+                with suppress(ValueError):  # another thread has taken it
+                    self.dropped.remove(shared)
+                    self.close(shared, "dropped this sub-group")
+
     def close(
         self, shared: Shared, how: str | None = None, error: BaseException | None = None
     ) -> None:
         """Closes a group. With `error`, it does not drain, and tells the peers what was raised."""
+        if not shared.view.closed:
+            self.engine.check_thread()
         interrupted = current_call()
         if interrupted is None:
             guarded(lambda call, _: self._close_once(call, shared, how, error), None)

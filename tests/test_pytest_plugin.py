@@ -1,5 +1,6 @@
 """The pytest plug-in, as a user meets it."""
 
+import re
 import sys
 import xml.etree.ElementTree as xml
 
@@ -85,3 +86,95 @@ def test_pytest_under_mpirun(tmp_path):
     summary = "2 failed, 3 passed, 1 skipped, 2 deselected, 1 xfailed"
     assert result.code and summary in result.output, result.output
     assert "rank 1: AssertionError: only on rank one" in result.output
+
+
+BOTH_WAYS = """
+    import os, warnings
+    import pytest
+
+    pytestmark = [pytest.mark.ranks(2)] * ("WITH_RANKS" in os.environ)
+
+    @pytest.fixture
+    def last():
+        return "0" not in map(os.environ.get, ["OMPI_COMM_WORLD_RANK", "PMI_RANK"])
+
+    @pytest.fixture
+    def breaks_afterwards(last):
+        yield
+        assert not last
+
+    @pytest.fixture
+    def breaks_beforehand():
+        raise KeyError
+
+    def test_passes(): pass
+    def test_skips(): pytest.skip("why")
+    def test_setup(breaks_beforehand): pass
+    def test_teardown(breaks_afterwards): pass
+    def test_call_and_teardown(breaks_afterwards): assert False
+    def test_skip_and_teardown(breaks_afterwards): pytest.skip("why")
+    async def test_async(): pass
+    def test_returns_an_awaitable(): return type("A", (), {"__await__": None})()
+
+    def test_subtest(subtests, last):
+        with subtests.test("one"):
+            assert not last
+
+    def test_passing_subtest(subtests):
+        with subtests.test("one"):
+            pass
+
+    @pytest.mark.filterwarnings("error")
+    def test_warns(last):
+        if last:
+            warnings.warn("an error")
+
+    @pytest.mark.filterwarnings("error")
+    def test_returns(): return False
+
+    @pytest.mark.filterwarnings("error")
+    def test_unraisable():
+        type("Bad", (), {"__del__": lambda self: 1 / 0})()
+
+    @pytest.mark.xfail(strict=True)
+    def test_strict_xpass(): pass
+
+    @pytest.mark.xfail(strict=True)
+    def test_strict_xfail(last): assert not last
+
+    @pytest.mark.xfail
+    def test_xpass(): pass
+
+    @pytest.mark.xfail(raises=KeyError)
+    def test_xfail_of_another_kind(last): assert not last
+
+    class TestScope:
+        @pytest.fixture(scope="class")
+        @classmethod
+        def wide(cls):
+            yield
+            raise KeyError
+
+        def test_first(self, wide): pass
+        def test_last(self, wide): pass
+
+    def test_after_it(): pass
+"""
+
+
+@pytest.mark.parametrize("way", ["mpi", "local", "mpirun"])
+def test_a_test_with_ranks_ends_as_it_would_without(tmp_path, way):
+    jobs.script(tmp_path, BOTH_WAYS, "test_user.py")
+    backend = "local" if way == "local" else "mpi"
+    options = ["-m", "pytest", "-q", "--tb=no", "-rA", f"--commlib-backend={backend}"]
+
+    def verdicts(command, env):
+        output = jobs.run(command, env, tmp_path).output
+        return set(
+            re.findall(r"(?m)^(PASSED|FAILED|ERROR|XFAIL|XPASS) \S+::(\w+)(?![:\w])", output)
+        )
+
+    alone = verdicts([sys.executable, *options], {})
+    command = jobs.under_mpirun(2, *options) if way == "mpirun" else [sys.executable, *options]
+    assert verdicts(command, {"WITH_RANKS": "1"}) == alone
+    assert {("FAILED", "test_subtest"), ("ERROR", "test_last"), ("XPASS", "test_xpass")} < alone

@@ -48,6 +48,29 @@ class MpiBackend:
         self._receives: list[Request] = []
         self._prune_at = _PRUNE_AT
         self.gpu = cuda_aware.transport(self._origin) if job.use_gpu and self.thread_safe else None
+        self._is_funneled = MPI.Query_thread() < MPI.THREAD_SERIALIZED
+        # MPI_Finalize starts by deleting COMM_SELF's attributes, and allows no call once it ends.
+        self._close: Callable[[], None] | None = job.close
+        self._key = MPI.Comm.Create_keyval(delete_fn=self._finalizing)
+        MPI.COMM_SELF.Set_attr(self._key, None)
+
+    def _finalizing(self, *_: object) -> None:
+        close, self._close = self._close, None
+        if close is not None:
+            close()
+
+    def _forget_finalize(self) -> None:
+        if self._close is not None:
+            self._close = None
+            MPI.COMM_SELF.Delete_attr(self._key)
+            MPI.Comm.Free_keyval(self._key)
+
+    def check_thread(self) -> None:
+        if self._is_funneled and not MPI.Is_thread_main():
+            raise UsageError(
+                "this MPI may be called only from the thread that started it. Call commlib there, "
+                'or leave mpi4py.rc.thread_level at "multiple"'
+            )
 
     def isend(self, data: Bytes, dst: int, lane: int) -> Request:
         return Request(self._isend((data, _BYTE), dst, lane))
@@ -74,7 +97,9 @@ class MpiBackend:
         """MPI wakes nobody. The program's own transfers move only while somebody polls it."""
         return self._origin.Iprobe
 
-    def open_collectives(self, members: Sequence[int], name: str) -> MpiCollectives:
+    def open_collectives(self, members: Sequence[int], name: str) -> MpiCollectives | None:
+        if not self.thread_safe:  # the call below blocks, and so would stop every other thread's
+            return None
         whole = self._origin.Get_group()
         group = whole.Incl(list(members))
         comm = self._origin.Create_group(group, 1 + zlib.crc32(name.encode()) % (LANES - 1))
@@ -92,6 +117,7 @@ class MpiBackend:
 
     def close(self) -> None:
         if not MPI.Is_finalized():
+            self._forget_finalize()
             MPI.Request.Waitall(self._cancel_receives())
             self._comm.Free()
             self._origin.Free()
@@ -99,4 +125,5 @@ class MpiBackend:
     def abort(self, reason: str) -> None:
         # The communicators are never freed: a later one would inherit their stray messages.
         if not MPI.Is_finalized():
+            self._forget_finalize()
             _ABANDONED.extend(request for request in self._cancel_receives() if not request.Test())

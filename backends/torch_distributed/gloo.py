@@ -5,9 +5,9 @@ from __future__ import annotations
 import ctypes
 import os
 import weakref
+import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from datetime import timedelta
 from itertools import accumulate
 from typing import Any
@@ -19,7 +19,8 @@ from commlib.errors import PeerError
 from commlib.protocol import ANY_SOURCE, LANES, Bytes, Job
 
 from . import nccl
-from .rendezvous import LOOPBACK, Meeting, dist
+from .rendezvous import Meeting
+from .stores import MessageStore, dist
 from .waiters import FOREVER, Waiters, Waiting
 
 _JOIN_SECONDS = 1.0
@@ -47,13 +48,13 @@ def _tensor(data: Bytes, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
     return torch.frombuffer(buffer, dtype=dtype)
 
 
-def _connect(meeting: Meeting, name: str, rank: int, size: int) -> Any:
-    gloo, store = dist.ProcessGroupGloo, dist.PrefixStore(name, meeting.store)
+def _connect(meeting: Meeting, store: Any, rank: int, size: int) -> Any:
+    gloo = dist.ProcessGroupGloo
     try:
-        if not meeting.one_host or os.environ.get("GLOO_SOCKET_IFNAME"):
+        if meeting.host is None or os.environ.get("GLOO_SOCKET_IFNAME"):
             return gloo(store, rank, size, meeting.timeout)
         options = gloo._Options()
-        options._devices = [gloo.create_device(hostname=LOOPBACK)]
+        options._devices = [gloo.create_device(hostname=meeting.host)]
         options._timeout, options._threads = meeting.timeout, 2
         return gloo(store, rank, size, options)
     except RuntimeError as error:
@@ -88,7 +89,7 @@ class GlooBackend:
     def __init__(self, meeting: Meeting, job: Job) -> None:
         self.rank, self.world_size = meeting.rank, meeting.world_size
         self._meeting = meeting
-        self._group = _connect(meeting, "messages", self.rank, self.world_size)
+        self._group = _connect(meeting, meeting.store, self.rank, self.world_size)
         self._collectives: set[GlooCollectives] = set()
         self._waiters = Waiters()
         self.idle = self._waiters.wakeup.idle
@@ -110,10 +111,10 @@ class GlooBackend:
         self._waiters.wake = wake
 
     def open_collectives(self, members: Sequence[int], name: str) -> GlooCollectives:
-        # A store's client serves one wait at a time, and groups may open in any order.
-        meeting = replace(self._meeting, store=self._meeting.store.clone())
-        group = _connect(meeting, name, members.index(self.rank), len(members))
-        return GlooCollectives(group, self._waiters, self._collectives)
+        others = [member for member in members if member != self.rank]
+        store = MessageStore(self._group, others, LANES + 1 + (zlib.crc32(name.encode()) >> 2))
+        group = _connect(self._meeting, store, members.index(self.rank), len(members))
+        return GlooCollectives(group, store, self._waiters, self._collectives)
 
     def close(self) -> None:
         if self not in _BACKENDS:
@@ -126,7 +127,8 @@ class GlooBackend:
             _never_free(groups)
         self._collectives.clear()
         _BACKENDS.discard(self)
-        del self._group
+        del self._group, self._meeting
+        self.gpu = None
 
     def abort(self, reason: str) -> None:
         self.close()
@@ -141,8 +143,11 @@ class GlooCollectives:
     dtypes = frozenset(_DTYPES)
     in_place = True
 
-    def __init__(self, group: Any, waiters: Waiters, registry: set[GlooCollectives]) -> None:
+    def __init__(
+        self, group: Any, store: Any, waiters: Waiters, registry: set[GlooCollectives]
+    ) -> None:
         self.group, self._waiters, self._registry = group, waiters, registry
+        self._store = store  # whose Python half the group does not keep alive
         registry.add(self)
 
     def _start(self, call: Any, *arguments: Any) -> Waiting:
@@ -181,7 +186,7 @@ class GlooCollectives:
 
     def close(self) -> None:
         self._registry.discard(self)
-        del self.group
+        del self.group, self._store
 
 
 def _after_fork() -> None:

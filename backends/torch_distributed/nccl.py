@@ -16,7 +16,8 @@ from commlib.arrays.dtypes import BY_NAME
 from commlib.protocol import Job, Span
 
 from .. import nccl_settings
-from .rendezvous import Meeting, dist
+from .rendezvous import Meeting
+from .stores import dist
 from .waiters import FOREVER
 
 _OPS = {"sum": "SUM", "prod": "PRODUCT", "min": "MIN", "max": "MAX"}

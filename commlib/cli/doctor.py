@@ -108,7 +108,7 @@ def doctor(
         results = [checkup.examine(chosen, frameworks, timeout)]
         if here.rank:
             return
-        console.print(f"{here.launcher} started {here.world_size} ranks:")
+        console.print(f"{here.launcher} started {here.world_size or len(results[0].ranks)} ranks:")
         for rank, facts in enumerate(results[0].ranks):
             console.print(f"  rank {rank}: {facts}", soft_wrap=True)
     _show(console, results, frameworks)

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import json
 import os
+import runpy
 import signal
 import sys
 from types import ModuleType
@@ -72,14 +73,18 @@ if __name__ == "__main__":
     _pid = os.getpid()
     with open(f"{_folder}/argv") as _file:
         sys.argv = json.load(_file)
-    # Unlike runpy, this leaves the script as __main__ for its threads and exit handlers too.
+    # Unlike run_path, this leaves the script as __main__ for its threads and exit handlers too.
     _main = sys.modules["__main__"] = ModuleType("__main__")
-    _main.__file__ = os.path.abspath(sys.argv[0])
-    sys.path.insert(0, os.path.dirname(os.path.realpath(_main.__file__)))
     try:
-        with open(_main.__file__, "rb") as _source:
-            _code = compile(_source.read(), _main.__file__, "exec", dont_inherit=True)
-        exec(_code, vars(_main))
+        if sys.argv[0] == "-m":
+            sys.path.insert(0, os.getcwd())
+            vars(runpy)["_run_module_as_main"](sys.argv.pop(1))  # as `python -m` does
+        else:
+            _main.__file__ = os.path.abspath(sys.argv[0])
+            sys.path.insert(0, os.path.dirname(os.path.realpath(_main.__file__)))
+            with open(_main.__file__, "rb") as _source:
+                _code = compile(_source.read(), _main.__file__, "exec", dont_inherit=True)
+            exec(_code, vars(_main))
     except BaseException as _error:
         if _exit_code(_error) and os.getpid() == _pid:
             _peer_error = getattr(sys.modules.get("commlib"), "PeerError", ())

@@ -30,11 +30,14 @@ def run(
     launcher: Annotated[
         Launcher | None, Option(help="Default: mpirun, or torchrun where there is no MPI.")
     ] = None,
+    module: Annotated[
+        bool, Option("--module", "-m", help="The script is a module's name.")
+    ] = False,
 ) -> None:
     """Run a script on ranks of this machine, and end with the first failure's exit code."""
-    if not os.path.isfile(script):
+    if not module and not os.path.isfile(script):
         raise UsageError(f"there is no file {script!r}; give a Python script, as in: run train.py")
-    if (here := launch.detect()).world_size > 1:
+    if (here := launch.detect()).world_size > 1 or here.rank:
         raise UsageError(f"{here.launcher} has started ranks already; have it run {script} itself")
     chosen = config.resolve(None, {"backend": backend}).backend
     if launchers.uses_threads(chosen) and ranks > 1:
@@ -43,7 +46,8 @@ def run(
             "another, or use commlib.testing.run_ranks"
         )
     job = Job(launchers.command(ranks, chosen, launcher), ranks, _labelled)
-    ending = job.run([script, *(arguments or ())], {"COMMLIB_BACKEND": chosen} if backend else {})
+    argv = [*["-m"] * module, script, *(arguments or ())]
+    ending = job.run(argv, {"COMMLIB_BACKEND": chosen} if backend else {})
     if ending.code:
         print(f"commlib: {ending.reason}", file=sys.stderr)
     raise Exit(ending.code)

@@ -18,6 +18,13 @@ def is_quiet(view: GroupView) -> bool:
     return view.engine.inspect(_is_quiet, view)
 
 
+def is_unused(view: GroupView) -> bool:
+    """True if no request of this group's is pending either."""
+    core = view.engine.core
+    posted = view.engine.inspect(lambda: core.receiver.posted(list(core.peers.values())))
+    return is_quiet(view) and not any(receive.group is view.group for receive in posted)
+
+
 def _is_quiet(view: GroupView) -> bool:
     engine, group = view.engine, view.group
     if view.tasks or not engine.core.is_quiet(group):

@@ -30,6 +30,7 @@ cdef class Engine:
     cdef Lock _lock
 
     cpdef check(self)
+    cpdef check_thread(self)
     cpdef begin(self)
     cpdef commit(self)
     cpdef submit(self, Operation send)

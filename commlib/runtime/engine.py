@@ -52,6 +52,7 @@ _SPINS, _FEW_SPINS, _SHORT_WAIT_SECONDS = 16, 1, 0.00005
 _SWEEP_EVERY = 16  # a waiter polls its own peer more often than the others
 _YIELD_SECONDS = 0.002  # it then yields for this long, and then sleeps
 _PARKING_SECONDS = 0.001  # between looks at the held messages
+_ONE_AT_A_TIME = Lock()  # a transport that is not thread-safe is so for the whole process
 
 
 class Engine:
@@ -78,7 +79,7 @@ class Engine:
         self.polls = 0
         self._spins = _SPINS
         self._next_parking = 0.0
-        self._lock = Lock()
+        self._lock = Lock() if self.threaded else _ONE_AT_A_TIME
         ENGINES.append(self)
 
     def attach(self, gpu: Devices) -> None:
@@ -92,6 +93,10 @@ class Engine:
         if failure is not None:
             self.has_raised = self.has_raised or get_ident() != self.background_thread
             raise type(failure)(*failure.args)
+
+    def check_thread(self) -> None:
+        if not self.threaded and hasattr(self.backend, "check_thread"):
+            self.backend.check_thread()
 
     def begin(self) -> None:
         """Starts a change to the protocol's state, which `commit` ends."""
@@ -132,8 +137,9 @@ class Engine:
         self.change(self.core.fail, error)
 
     def unwind(self, call: Call, error: BaseException) -> None:
-        if self.holds_lock() and self.driver.changing:
-            self.driver.recover(local_failure(self.rank, call.what, error))
+        for engine in [self, *ENGINES]:  # those that share the lock, before it is released
+            if isinstance(engine, Engine) and engine.holds_lock() and engine.driver.changing:
+                engine.driver.recover(local_failure(engine.rank, call.what, error))
         if call.critical is self and error is not call.in_step:
             self.fail(local_failure(self.rank, call.what, error))
             call.critical = None
@@ -251,6 +257,7 @@ class Engine:
         """
         if operation.advance(call, True):
             return True
+        self.check_thread()
         driver, spins = self.driver, 0
         start = now = moved_at = primitives.clock()
         self.waiters[call] = None
@@ -284,6 +291,7 @@ class Engine:
 
     def step(self, call: Call, may_block: bool) -> bool:
         """Makes one round of progress. True if anything moved."""
+        self.check_thread()
         progress = self.driver.progress
         self.poll(None, True)
         if self.driver.deferred:

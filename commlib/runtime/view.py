@@ -65,6 +65,7 @@ class GroupView:
             raise UsageError("the communicator is closed")
         if self.engine.core.failure is not None:
             self.engine.check()
+        self.engine.check_thread()
 
     def checked_rank(self, rank: Any, name: str) -> int:
         number = rank if type(rank) is int else integer(rank, name)

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import atexit
 import os
+import signal
+import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from functools import partial
 from types import TracebackType
 from typing import Any, NoReturn
@@ -25,24 +28,31 @@ class _Hooks:
     """Stands in for `sys.excepthook` and `sys.exit` while a job's communicator is open."""
 
     def __init__(self) -> None:
-        self.users = 0  # communicators that are starting, are open, or have failed
+        self.step: str | None = None  # Slurm's, if srun started the ranks
+        self.ending = False
+        self._users = 0  # communicators that are starting, or are open
+        self._failed = False  # whether the last one to go did
         self._owner = 0
         self._excepthook, self._exit = sys.excepthook, sys.exit
         self._installed = False
 
     def add(self) -> None:
-        self.users += 1
+        self._users += 1
         self._owner = os.getpid()
         if not self._installed:
             self._installed = True
             self._excepthook, self._exit = sys.excepthook, sys.exit
             sys.excepthook, sys.exit = self.excepthook, self.exit
 
+    def _is_needed(self) -> bool:
+        return self._users > 0 or self._failed
+
     def release(self, failed: bool) -> None:
         """A communicator that failed keeps the hooks, as its exception is on its way to them."""
-        self.users -= not failed
+        self._users -= 1
+        self._failed = failed
         # Somebody else's hook may have been put on top, and would call this one.
-        if not self.users and (sys.excepthook, sys.exit) == (self.excepthook, self.exit):
+        if not self._is_needed() and (sys.excepthook, sys.exit) == (self.excepthook, self.exit):
             self._installed = False
             sys.excepthook, sys.exit = self._excepthook, self._exit
 
@@ -53,13 +63,14 @@ class _Hooks:
         self.end_job(error, 1)
 
     def exit(self, status: Any = None, /) -> NoReturn:
-        if status is None or status == 0 or not self.users:
+        if status is None or status == 0 or not self._is_needed():
             self._exit(status)
         raise _FailingExit(status)
 
     def end_job(self, error: BaseException, status: int) -> None:
-        if not self.users or os.getpid() != self._owner or _is_interactive():
+        if not self._is_needed() or os.getpid() != self._owner or _is_interactive():
             return
+        self.ending, sys.last_value = True, error
         for session in OPEN[::-1]:
             session.close(session.whole, error=error)
         sys.stdout.flush()
@@ -105,12 +116,21 @@ def _close(session: Session) -> None:
     session.close(session.whole, "exited", uncaught)
 
 
+def _end_step(step: str) -> None:
+    """srun leaves the other ranks running, unless it was given --kill-on-bad-exit."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # this rank keeps its own exit code
+    with suppress(OSError, subprocess.TimeoutExpired):
+        subprocess.run(["scancel", "--quiet", "--signal=TERM", step], timeout=_THREADS_SECONDS)
+
+
 @atexit.register
 def _close_at_exit() -> None:
     undefined_data = False
     for session in OPEN[::-1]:
         if reporting("at exit", partial(_close, session)):
             undefined_data |= session.gpu.links.spoilt
+    if HOOKS.ending and HOOKS.step is not None:
+        _end_step(f"{os.environ.get('SLURM_JOB_ID')}.{HOOKS.step}")
     if undefined_data:  # the program has used it unawares, and an exit handler cannot set a status
         sys.stdout.flush()
         sys.stderr.flush()

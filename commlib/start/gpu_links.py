@@ -41,8 +41,9 @@ def connect(
     except CommError:
         raise
     except Exception as error:
+        advice = ". Ranks that share a GPU each need their own NCCL_HOSTID" * shared
         raise BackendUnavailable(
-            f"rank {comm.rank}: the GPU link did not start: {error}"
+            f"rank {comm.rank}: the GPU link did not start: {error}{advice}"
         ) from error
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from commlib.config import nearest
 from commlib.errors import BackendUnavailable, ConfigError, UsageError
-from commlib.protocol import Job, P2PBackend
+from commlib.protocol import Job, MeetingPlace, P2PBackend
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -18,6 +18,7 @@ _DEFAULTS = {
     "mpirun": (("mpi", "mpi4py"), ("torch", "torch")),
     "torchrun": (("torch", "torch"),),
     "srun": (("torch", "torch"), ("mpi", "mpi4py")),
+    "address": (("torch", "torch"),),
     "threads": (("local", "commlib"),),
     "none": (("local", "commlib"),),
 }
@@ -52,6 +53,11 @@ def check_name(name: str, option: str) -> None:
         raise ConfigError(
             f"{option} {name!r} is not installed{nearest(name, [*installed(), 'auto'])}"
         )
+
+
+def meeting_place(name: str, host: str) -> MeetingPlace:
+    place: MeetingPlace = installed()[name].load().meeting_place(host)
+    return place
 
 
 def start(name: str, job: Job) -> P2PBackend:

@@ -11,6 +11,8 @@ import msgspec
 import pytest
 from _pytest.runner import runtestprotocol
 
+Phase = Literal["setup", "call", "teardown"]
+
 
 class Outcome(msgspec.Struct):
     status: Literal["passed", "failed", "skipped"]
@@ -19,6 +21,12 @@ class Outcome(msgspec.Struct):
     output: str = ""
     xfail: str | None = None
     in_step: bool = True  # false if this rank may have missed an init that the others made
+    phase: Phase = "call"
+
+    @property
+    def is_echo(self) -> bool:
+        """Whether it failed only because another rank did."""
+        return "PeerError" in self.summary.partition(":")[0]
 
 
 @contextmanager
@@ -35,47 +43,81 @@ def _alarm(seconds: float) -> Iterator[None]:
         signal.signal(signal.SIGALRM, previous)
 
 
-def run_here(item: pytest.Item, next_item: pytest.Item | None, deadline: float) -> Outcome:
-    with _alarm(deadline):
-        reports = runtestprotocol(item, log=False, nextitem=next_item)
-    output = "".join(text for _, text in reports[-1].sections)
-    for report in reports:
+class _Subtests(list[pytest.TestReport]):
+    """Their reports go straight to the log, past whoever runs the test."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.failed:
-            crash = getattr(report.longrepr, "reprcrash", None)
-            summary = report.longreprtext if crash is None else crash.message
-            in_step = report.when != "setup"
-            return Outcome("failed", report.longreprtext, summary, output, None, in_step)
-    for report in reports:
-        if report.skipped:
-            reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else ""
-            return Outcome("skipped", reason, xfail=getattr(report, "wasxfail", None))
-    return Outcome("passed", output=output)
+            self.append(report)
 
 
-def log(item: pytest.Item, outcomes: Mapping[int, Outcome], seconds: float) -> None:
-    failed = [(rank, each) for rank, each in sorted(outcomes.items()) if each.status == "failed"]
-    skipped = [each for each in outcomes.values() if each.status == "skipped"]
-    status: Literal["passed", "failed", "skipped"] = "passed"
-    details: Any = None
-    extra: dict[str, Any] = {}
-    if failed:
-        # A PeerError only echoes another rank's failure, so the cause goes first.
-        failed.sort(key=lambda pair: "PeerError" in pair[1].summary.partition(":")[0])
-        rank, cause = failed[0]
-        parts = [f"rank {rank}: {cause.summary}".partition("\n")[0]]
-        parts += [f"{f' rank {rank} ':-^40}\n{each.text}" for rank, each in failed]
-        status, details = "failed", "\n\n".join(parts)
-    elif skipped:
-        status, details = "skipped", (str(item.path), (item.location[1] or 0) + 1, skipped[0].text)
-        extra = {} if skipped[0].xfail is None else {"wasxfail": skipped[0].xfail}
-    sections = [
-        (f"Captured on rank {r}", each.output) for r, each in outcomes.items() if each.output
-    ]
+def _failure(report: pytest.TestReport, output: str = "") -> Outcome:
+    crash = getattr(report.longrepr, "reprcrash", None)
+    summary = report.longreprtext if crash is None else crash.message
+    phase = report.when or "call"
+    return Outcome("failed", report.longreprtext, summary, output, None, phase != "setup", phase)
+
+
+def run_here(item: pytest.Item, next_item: pytest.Item | None, deadline: float) -> list[Outcome]:
+    """Gives the test's outcome, and then its teardown's if that failed."""
+    item.config.pluginmanager.register(subtests := _Subtests())
+    try:
+        with _alarm(deadline):
+            *reports, teardown = runtestprotocol(item, log=False, nextitem=next_item)
+    finally:
+        item.config.pluginmanager.unregister(subtests)
+    output, last = "".join(text for _, text in teardown.sections), reports[-1]
+    if last.failed or subtests:
+        outcome = _failure(last if last.failed else subtests[0], output)
+    else:
+        reason = last.longrepr[2] if isinstance(last.longrepr, tuple) else ""
+        outcome = Outcome("skipped" if last.skipped else "passed", reason, output=output)
+        outcome.xfail = getattr(last, "wasxfail", None)
+    return [outcome, *([_failure(teardown)] if teardown.failed else [])]
+
+
+def leave_scopes(item: pytest.Item, next_item: pytest.Item | None) -> list[Outcome]:
+    """Tears down the fixtures that the next test does not share, and gives any failure."""
+    call = pytest.CallInfo.from_call(
+        lambda: item.session._setupstate.teardown_exact(next_item), "teardown"
+    )
+    return (
+        [] if call.excinfo is None else [_failure(pytest.TestReport.from_item_and_call(item, call))]
+    )
+
+
+def _described(failed: list[tuple[int, Outcome]]) -> str:
+    failed = sorted(failed, key=lambda pair: pair[1].is_echo)
+    rank, cause = failed[0]
+    parts = [f"rank {rank}: {cause.summary}".partition("\n")[0]]
+    return "\n\n".join(parts + [f"{f' rank {rank} ':-^40}\n{each.text}" for rank, each in failed])
+
+
+def log(item: pytest.Item, by_rank: Mapping[int, list[Outcome]], seconds: float) -> None:
+    outcomes = [(rank, each) for rank in sorted(by_rank) for each in by_rank[rank]]
+    failed = [(rank, each) for rank, each in outcomes if each.status == "failed"]
+    skipped = [each for _, each in outcomes if each.status == "skipped"]
+    if expected := [each for each in skipped if each.xfail is not None]:
+        # It has failed as expected, even if other ranks passed, or only heard of that.
+        failed = [(r, e) for r, e in failed if not (e.is_echo or e.text.startswith("[XPASS("))]
+    sections = [(f"Captured on rank {r}", each.output) for r, each in outcomes if each.output]
     keywords: dict[str, Literal[1]] = dict.fromkeys(item.keywords, 1)
-    place = (item.nodeid, item.location, keywords)
-    for report in (
-        pytest.TestReport(*place, "passed", None, "setup"),
-        pytest.TestReport(*place, status, details, "call", sections, seconds, **extra),
-        pytest.TestReport(*place, "passed", None, "teardown"),
-    ):
+    phases: list[Phase] = ["setup", "call", "teardown"]
+    if any(each.phase == "setup" for _, each in failed):
+        phases.remove("call")
+    for phase in phases:
+        report = pytest.TestReport(item.nodeid, item.location, keywords, "passed", None, phase)
+        if here := [(rank, each) for rank, each in failed if each.phase == phase]:
+            report.outcome, report.longrepr = "failed", _described(here)
+        elif phase == "call":
+            first = (expected or skipped or [outcomes[0][1]])[0]
+            if first.xfail is not None:
+                report.wasxfail = first.xfail
+            if skipped:
+                place = str(item.path), (item.location[1] or 0) + 1
+                report.outcome, report.longrepr = "skipped", (*place, first.text)
+        if phase == phases[-2]:
+            report.sections, report.duration = sections, seconds
         item.ihook.pytest_runtest_logreport(report=report)

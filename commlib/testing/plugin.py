@@ -9,8 +9,10 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+import _pytest.python
 import msgspec
 import pytest
+from _pytest.compat import is_async_function
 
 import commlib
 from commlib.start import launch, registry
@@ -22,8 +24,10 @@ _DEADLINE = 120.0
 _POOLS = pytest.StashKey[dict[int, pool.Pool]]()
 _CONTROL = pytest.StashKey[commlib.Communicator]()
 _COMM = pytest.StashKey[commlib.Communicator]()
+_OUTCOMES = pytest.StashKey[list[Outcome]]()
 # Options that only the pytest which the user started should act on.
 _QUIETED = {"xmlpath": None, "usepdb": False, "basetemp": None, "lf": False, "dist": "no"}
+_QUIETED |= {"maxfail": 0}
 
 
 @dataclass(frozen=True)
@@ -149,16 +153,25 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
-    world = _world_of(pyfuncitem)
-    if world is None or not world.threads:
+    world, function = _world_of(pyfuncitem), pyfuncitem.obj
+    # An async test is for a plug-in to run, with its one event loop, or else for pytest to fail.
+    if world is None or not world.threads or is_async_function(inspect.unwrap(function)):
         return None
-    names = inspect.signature(pyfuncitem.obj).parameters
+    names = inspect.signature(function).parameters
     arguments = {name: value for name, value in pyfuncitem.funcargs.items() if name in names}
 
-    def call(opened: commlib.Communicator) -> None:
-        pyfuncitem.obj(**arguments | ({"comm": opened} if "comm" in arguments else {}))
+    def call(opened: commlib.Communicator) -> Any:
+        return function(**arguments | ({"comm": opened} if "comm" in arguments else {}))
 
-    run_ranks(call, world.size, deadline=world.deadline, backend=world.backend, **world.options)
+    def on_threads(**_: Any) -> Any:
+        options = {"deadline": world.deadline, "backend": world.backend, **world.options}
+        return next((r for r in run_ranks(call, world.size, **options) if r is not None), None)
+
+    pyfuncitem.obj = on_threads
+    try:
+        _pytest.python.pytest_pyfunc_call(pyfuncitem)  # which judges what the test returns
+    finally:
+        pyfuncitem.obj = function
     return True
 
 
@@ -167,43 +180,59 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
     world = _world_of(item)
     if world is None or world.threads:
         return None
+    if item.config.getoption("commlib_serve"):
+        item.stash[_OUTCOMES] = outcomes.run_here(item, nextitem, world.deadline)
+        return True
     item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
     start = time.monotonic()
-    launched = launch.detect().world_size
+    launched = launch.detect().world_size or _control(item.config).world_size
     if launched == world.size and launched > 1:
         results = _run_as_rank(item, nextitem, world)
     else:
-        item.session._setupstate.teardown_exact(nextitem)  # as running the test here would have
         if launched > 1:
-            results = {0: Outcome("skipped", f"needs {world.size} ranks, not {launched}")}
+            results = {0: [Outcome("skipped", f"needs {world.size} ranks, not {launched}")]}
         else:
             results = _run_in_pool(item, world)
+        results[0] += outcomes.leave_scopes(item, nextitem)  # as running the test here would
     outcomes.log(item, results, time.monotonic() - start)
     item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
     return True
 
 
+def _control(config: pytest.Config) -> commlib.Communicator:
+    if _CONTROL not in config.stash:
+        config.stash[_CONTROL] = commlib.init("auto", device="cpu")
+    return config.stash[_CONTROL]
+
+
 def _run_as_rank(
     item: pytest.Item, next_item: pytest.Item | None, world: _World
-) -> dict[int, Outcome]:
+) -> dict[int, list[Outcome]]:
     """Under `mpirun pytest`, every rank reports the outcome that they have together."""
-    stash = item.config.stash
-    if _CONTROL not in stash:
-        stash[_CONTROL] = commlib.init("auto", device="cpu")
-    stash[_CONTROL].barrier(timeout=math.inf)  # other tests take each rank its own time
+    control = _control(item.config)
+    control.barrier(timeout=math.inf)  # other tests take each rank its own time
     own = msgspec.json.encode(outcomes.run_here(item, next_item, world.deadline))
-    everyone = stash[_CONTROL].all_gather(own, timeout=2 * world.deadline)
-    return {rank: msgspec.json.decode(text, type=Outcome) for rank, text in enumerate(everyone)}
+    everyone = control.all_gather(own, timeout=2 * world.deadline)
+    return {r: msgspec.json.decode(text, type=list[Outcome]) for r, text in enumerate(everyone)}
 
 
-def _run_in_pool(item: pytest.Item, world: _World) -> dict[int, Outcome]:
+def _next_in_pool(item: pytest.Item, size: int) -> str | None:
+    """So that a fixture of wider scope is torn down by the last test that uses it."""
+    items = [item] if hasattr(item.config, "workerinput") else item.session.items  # xdist's
+    for later in items[items.index(item) + 1 :]:
+        if (world := _world_of(later)) and world.size == size and not world.threads:
+            return later.nodeid
+    return None
+
+
+def _run_in_pool(item: pytest.Item, world: _World) -> dict[int, list[Outcome]]:
     pools = item.config.stash[_POOLS]
     if world.size not in pools:
         try:
             pools[world.size] = pool.Pool(item.config, world.size)
         except commlib.BackendUnavailable as error:
-            return {0: Outcome("failed" if world.required else "skipped", str(error), str(error))}
-    results = pools[world.size].run(item.nodeid, world.deadline)
+            return {0: [Outcome("failed" if world.required else "skipped", str(error), str(error))]}
+    results = pools[world.size].run(item.nodeid, _next_in_pool(item, world.size), world.deadline)
     if not pools[world.size].usable:
         pools.pop(world.size).close()
     return results
@@ -214,17 +243,17 @@ def pytest_runtestloop(session: pytest.Session) -> bool | None:
     folder = session.config.getoption("commlib_serve")
     if not folder:
         return None
-    items = {item.nodeid: item for item in session.items}
+    items: dict[str | None, pytest.Item] = {item.nodeid: item for item in session.items}
 
-    def run(nodeid: str) -> Outcome:
+    def run(nodeid: str, next_id: str | None) -> list[Outcome]:
         item = items.get(nodeid)
-        world = None if item is None else _world_of(item)
-        if item is None or world is None:
+        if item is None or _world_of(item) is None:
             text = "this rank did not collect the test; do its parameters differ between runs?"
-            return Outcome("failed", text, text)
-        # Fixtures of wider scope stay until a test comes that is outside it.
-        session._setupstate.teardown_exact(item)
-        return outcomes.run_here(item, item.parent, world.deadline)  # type: ignore[arg-type]
+            return [Outcome("failed", text, text)]
+        stale = outcomes.leave_scopes(item, item)
+        # Through the hook, around which other plug-ins apply marks such as filterwarnings.
+        item.ihook.pytest_runtest_protocol(item=item, nextitem=items.get(next_id))
+        return item.stash[_OUTCOMES] + stale
 
     pool.serve(folder, run)
     return True

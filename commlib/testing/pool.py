@@ -23,7 +23,7 @@ from commlib.testing.outcomes import Outcome
 
 _START_SECONDS = 300.0
 _STRAGGLER_SECONDS = 15.0  # how long the other ranks get once one has failed
-_decode = msgspec.json.Decoder(Outcome).decode
+_decode = msgspec.json.Decoder(list[Outcome]).decode
 
 
 class Pool:
@@ -62,30 +62,31 @@ class Pool:
                 self._ranks[connection] = (rank, pid)
         return True
 
-    def run(self, nodeid: str, deadline: float) -> dict[int, Outcome]:
+    def run(self, nodeid: str, next_id: str | None, deadline: float) -> dict[int, list[Outcome]]:
+        """`next_id` is the test that these ranks will probably run next."""
         self.usable = False
         if not self._started():
-            return {0: Outcome("failed", self._read("log"), "the ranks did not start")}
+            return {0: [Outcome("failed", self._read("log"), "the ranks did not start")]}
         for connection in self._ranks:
             with suppress(OSError):  # reading its answer will show that it is gone
-                connection.sendall(msgspec.json.encode(nodeid) + b"\n")
-        outcomes: dict[int, Outcome] = {}
+                connection.sendall(msgspec.json.encode([nodeid, next_id]) + b"\n")
+        outcomes: dict[int, list[Outcome]] = {}
         waiting = dict(self._ranks)
         end = time.monotonic() + deadline + 5  # the ranks' own alarms come first
         while waiting and (left := end - time.monotonic()) > 0:
             for connection in select.select(list(waiting), [], [], left)[0]:
                 rank, _ = waiting.pop(connection)
                 line = _line(connection)
-                outcomes[rank] = _decode(line) if line else self._death(rank)
-                if outcomes[rank].status != "passed":
+                outcomes[rank] = _decode(line) if line else [self._death(rank)]
+                if outcomes[rank][0].status != "passed":
                     end = min(end, time.monotonic() + _STRAGGLER_SECONDS)
         for rank, pid in waiting.values():
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGUSR1)
             time.sleep(0.3)
             stack = self._read(f"stack{rank}")
-            outcomes[rank] = Outcome("failed", stack, "this rank hung", in_step=False)
-        self.usable = all(outcome.in_step for outcome in outcomes.values())
+            outcomes[rank] = [Outcome("failed", stack, "this rank hung", in_step=False)]
+        self.usable = all(each.in_step for own in outcomes.values() for each in own)
         return outcomes
 
     def _death(self, rank: int) -> Outcome:
@@ -118,7 +119,7 @@ def _line(connection: socket.socket) -> bytes:
     return line if line.endswith(b"\n") else b""
 
 
-def serve(folder: str, run: Callable[[str], Outcome]) -> None:
+def serve(folder: str, run: Callable[[str, str | None], list[Outcome]]) -> None:
     """A rank's side."""
     rank = launch.detect().rank
     with open(f"{folder}/stack{rank}", "w") as stack, socket.socket(socket.AF_UNIX) as connection:
@@ -127,5 +128,5 @@ def serve(folder: str, run: Callable[[str], Outcome]) -> None:
         connection.connect(f"{folder}/socket")
         connection.sendall(f"{rank} {os.getpid()}\n".encode())
         while line := _line(connection):
-            outcome = run(msgspec.json.decode(line, type=str))
+            outcome = run(*msgspec.json.decode(line))
             connection.sendall(msgspec.json.encode(outcome) + b"\n")

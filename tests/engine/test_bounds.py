@@ -133,7 +133,9 @@ def test_no_collective_gives_a_rank_a_table_of_all_pairs():
 
 
 @pytest.mark.job
-@pytest.mark.parametrize("make", ["comm.split(0).all_reduce(np.ones(100_000))", "commlib.init('mpi')"])
+@pytest.mark.parametrize(
+    "make", ["comm.split(0).all_reduce(np.ones(100_000))", "commlib.init('mpi')"]
+)
 def test_mpi_says_when_it_has_no_more_communicators(tmp_path, make):
     source = f"""
         import commlib, numpy as np

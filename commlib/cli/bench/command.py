@@ -103,7 +103,7 @@ def _measure(
         if sys.stdout.isatty() and sys.stderr.isatty():  # which the launcher's pipes would hide
             env |= {"FORCE_COLOR": "1", "COLUMNS": str(shutil.get_terminal_size().columns)}
         os.execve(command[0], command, env)
-    if here.world_size < 2:
+    if here.world_size == 1:
         raise UsageError(f"bench needs at least 2 ranks, but {here.launcher} started 1")
     with commlib.init(backend, shared_memory=settings.shared_memory) as comm:
         measured = suite.measure(comm, chosen, seconds)

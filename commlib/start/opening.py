@@ -1,0 +1,132 @@
+"""Starts a backend, builds a communicator on it, and makes the first exchange."""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from itertools import count
+
+from commlib.arrays import HOST, OWN_GPU, parse_device
+from commlib.communicator import Communicator
+from commlib.config import Config
+from commlib.errors import CommError, ConfigError, PeerError
+from commlib.gpu.hooks import Gpu
+from commlib.protocol import Job, P2PBackend
+from commlib.runtime.engine import Engine
+from commlib.runtime.operation import Counts
+from commlib.runtime.trace import Trace
+from commlib.runtime.transport import TransportError
+from commlib.session import Session, reporting
+from commlib.start import gpu_links, registry, watchdog
+from commlib.start.launch import Launch
+
+_starts = count()
+
+
+class Opening:
+    """`group` is what `wrap` was given, or what the threads of one process share."""
+
+    def __init__(self, name: str, host: str, settings: Config, here: Launch, group: object) -> None:
+        registry.check_name(name, "backend")
+        registry.check_name(host, "host_backend")
+        self.name, self.host, self.settings, self.here = name, host, settings, here
+        self._device = None if settings.device is None else parse_device(settings.device)
+        self._folder = ""
+        if group is None and here.one_host and here.world_size > 1:
+            env = os.environ
+            job_name = env.get("COMMLIB_JOB") or env.get("PMIX_NAMESPACE") or os.getppid()
+            self._folder = f"{env.get('TMPDIR', '/tmp')}/commlib-{job_name}-{next(_starts)}"
+        self._session: Session | None = None
+        self._job = Job(
+            rank=here.rank,
+            world_size=here.world_size,
+            launcher=here.launcher,
+            one_host=here.one_host,
+            address=here.address,
+            timeout=settings.timeout,
+            use_gpu=self._device != HOST,
+            group=group,
+            start_host=self._start_host,
+            all_gather=self._all_gather,
+            watchdog=self._watchdog,
+            absent=partial(watchdog.absent, self._folder, here.world_size),
+            close=self._close,
+        )
+
+    def _start_host(self) -> P2PBackend:
+        if self.host == self.name:
+            raise ConfigError(
+                f"host_backend cannot be {self.name!r}, which needs a host backend itself"
+            )
+        return registry.start(self.host, self._job)
+
+    def _all_gather(self, address: bytes) -> list[bytes]:
+        plain = Config(timeout=self.settings.timeout, shared_memory=False)
+        with _open(self.host, self._start_host(), plain, None) as comm:
+            return list(comm.all_gather(address))
+
+    def _watchdog(self, what: str) -> AbstractContextManager[None]:
+        here = self.here
+        return watchdog.watching(
+            what, here.rank, here.world_size, self.settings.timeout, self._folder
+        )
+
+    def _close(self) -> None:
+        if (session := self._session) is not None:
+            reporting("as its transport ends", partial(session.close, session.whole, "exited"))
+
+    def run(self) -> Communicator:
+        with watchdog.roll_call(self._folder, self.here.rank), _naming_shortages(self.here.rank):
+            backend = registry.start(self.name, self._job)
+            comm = _open(self.name, backend, self.settings, self._device)
+        self._session = comm._session
+        try:
+            self._introduce(comm)
+        except BaseException as error:
+            comm.__exit__(type(error), error, error.__traceback__)
+            raise
+        return comm
+
+    def _introduce(self, comm: Communicator) -> None:
+        """The first exchange, which also shows that the ranks speak one wire version."""
+        session, settings, local_rank = comm._session, self.settings, self.here.local_rank
+        engine = session.engine
+        transport = getattr(engine.backend, "gpu", None)
+        stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+        facts = (socket.gethostname(), settings.max_message_bytes, transport is not None, stamp)
+        hosts, limits, have_gpus, stamps = zip(*comm.all_gather(facts))
+        on_this_host = hosts[: comm.rank].count(hosts[comm.rank])
+        session.local_rank = on_this_host if local_rank is None else local_rank
+        session.gpu.card.choose_by(session.local_rank)
+        if all(have_gpus):
+            gpu_links.connect(comm, session, transport, hosts, self._job)
+        if (warm_up := getattr(engine.backend, "warm_up", None)) is not None:
+            warm_up()
+        engine.set_limit(min(limits))  # so that it is always the sender who refuses
+        if settings.trace is not None:
+            session.start_trace(Trace(settings.trace, comm.rank, stamps[0]))
+        session.whole.view.counts = Counts()
+
+
+def _open(name: str, backend: P2PBackend, settings: Config, device: int | None) -> Communicator:
+    limit, budget = Config().max_message_bytes, settings.max_buffered_bytes
+    engine = Engine(backend, settings.timeout, limit, budget, settings.shared_memory)
+    index = None if device in (HOST, OWN_GPU) else device
+    gpu = Gpu(engine, index, device == HOST, settings.on_gpu_failure == "exit")
+    session = Session(name, engine, gpu)
+    return Communicator(session, session.whole)
+
+
+@contextmanager
+def _naming_shortages(rank: int) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        fault = TransportError(error)
+        if fault.local and (isinstance(error, PeerError) or not isinstance(error, CommError)):
+            raise fault.shortage(rank) from error
+        raise

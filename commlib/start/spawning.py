@@ -1,0 +1,191 @@
+"""`spawn`: ranks as child processes of this one."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from commlib import primitives
+from commlib.communicator import Communicator
+from commlib.config import Config, resolve
+from commlib.errors import CommError, PeerError, UsageError
+from commlib.runtime.view import integer
+from commlib.start import launch, registry
+from commlib.start.launch import Launch
+from commlib.start.startup import backends_for, init
+from commlib.wire import frames, packing, tree, unpacking
+from commlib.wire.layout import VAST
+
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
+    from multiprocessing.process import BaseProcess
+
+_LOOPBACK = "127.0.0.1"
+_CAUSE_SECONDS = 3.0  # after a PeerError, for the failure that caused it to be reported
+_EXIT_SECONDS = 30.0  # for a rank's exit handlers, once it has given its result
+
+
+def spawn(
+    function: Callable[..., Any], world_size: int, *, args: Iterable[Any] = (), **options: Any
+) -> list[Any]:
+    """Runs `function(comm, *args)` in that many new processes, and lists the results by rank.
+
+    `function` and `args` reach them as in `multiprocessing`, and each result must be a message.
+    `options` are `init`'s. It raises the first failure, and leaves no process behind.
+    """
+    import multiprocessing
+
+    if (size := integer(world_size, "world_size")) < 1:
+        raise UsageError(f"world_size must be at least 1, not {size}")
+    settings = resolve(options.pop("config", None), options)
+    registry.check_name(backends_for(settings, "address")[0], "backend")
+    context, args = multiprocessing.get_context("spawn"), tuple(args)
+    with ExitStack() as stack:
+        stack.enter_context(_own_tracker())
+        ranks: dict[Connection, BaseProcess] = {}
+        for rank in range(size):
+            here, there = map(stack.enter_context, context.Pipe())
+            place = Launch("address", rank, size, rank, False)
+            process = context.Process(
+                target=_be_rank, args=(there, place, settings, function, args)
+            )
+            process.start()
+            stack.callback(_end, process)
+            there.close()
+            ranks[here] = process
+        results = _collect(ranks)
+        end = time.monotonic() + _EXIT_SECONDS
+        for each in ranks.values():
+            each.join(max(end - time.monotonic(), 0))
+    return results
+
+
+@contextmanager
+def _own_tracker() -> Iterator[None]:
+    """multiprocessing starts a helper process, which would stay until this one ends."""
+    from multiprocessing import resource_tracker
+
+    tracker: Any = resource_tracker._resource_tracker
+    is_own = tracker._fd is None
+    try:
+        yield
+    finally:
+        if is_own:
+            tracker._stop()
+
+
+def _end(process: BaseProcess) -> None:
+    assert process.pid is not None
+    process.kill()
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)  # such as a data loader's workers
+    process.join()
+
+
+def _collect(ranks: dict[Connection, BaseProcess]) -> list[Any]:
+    from multiprocessing.connection import wait
+
+    pipes = list(ranks)
+    results: list[Any] = [None] * len(pipes)
+    running, echo, end = set(pipes), None, float("inf")
+    while running and time.monotonic() < end:
+        # A rank's own children may hold its pipe open after its death.
+        dead = [pipe for pipe in running if not ranks[pipe].is_alive()]
+        for pipe in sorted({*wait(running, 0.1), *dead}, key=pipes.index):  # type: ignore[arg-type]
+            assert not isinstance(pipe, int) and pipe in ranks
+            rank = pipes.index(pipe)
+            kind, value = _report_of(pipe, ranks[pipe], rank)
+            if kind == "port":
+                for other in pipes[1:]:
+                    with suppress(OSError):
+                        other.send(value)
+                continue
+            running.remove(pipe)
+            if kind == "result":
+                results[rank] = _unpacked(*value)
+            elif kind == "echo":
+                echo, end = echo or value, min(end, time.monotonic() + _CAUSE_SECONDS)
+            else:
+                raise value
+    if echo is not None:
+        raise echo
+    return results
+
+
+def _report_of(pipe: Connection, process: BaseProcess, rank: int) -> tuple[str, Any]:
+    with suppress(EOFError, OSError):
+        if pipe.poll():
+            report: tuple[str, Any] = pipe.recv()
+            return report
+    process.join(_CAUSE_SECONDS)
+    code = process.exitcode or 0
+    how = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}"
+    return "failure", PeerError(f"rank {rank} ended with {how}, and gave no result", rank=rank)
+
+
+def _packed(comm: Communicator, result: Any) -> tuple[bytes, list[bytes]]:
+    flat = tree.flatten(result, "the result")
+    if flat.on_gpu:
+        flat = tree.flatten(comm.sendrecv(result, comm.rank, comm.rank, device="cpu"))
+    packed = packing.pack(flat, VAST)
+    return bytes(packed.frame(0, 0)), list(map(bytes, packed.host_payloads()))
+
+
+def _unpacked(frame: bytes, payloads: list[bytes]) -> Any:
+    envelope: Any = frames.read_frame(frame, VAST)
+    layout = unpacking.read_layout(envelope)
+    destination = unpacking.new_destination(layout, None, None, True)
+    buffers = destination.host_buffers()
+    for buffer, payload in zip(buffers, payloads):
+        primitives.memory_of(buffer)[:] = payload
+    return destination.deliver(envelope, unpacking.read_scalars(envelope, layout), buffers, ())
+
+
+def _portable(error: BaseException, rank: int) -> BaseException:
+    text = "".join(traceback.format_exception(error)).rstrip()
+    try:
+        copy: BaseException = pickle.loads(pickle.dumps(error))
+    except Exception:
+        copy = CommError(f"rank {rank} raised {error!r}")
+    copy.add_note(f"raised on rank {rank}:\n{text}")
+    return copy
+
+
+def _end_with_parent() -> None:
+    import multiprocessing
+
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os.killpg(0, signal.SIGKILL)
+
+
+def _be_rank(
+    pipe: Connection, here: Launch, settings: Config, function: Any, args: tuple[Any, ...]
+) -> None:
+    os.setsid()
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    try:
+        server = None if here.rank else registry.meeting_place("torch", _LOOPBACK)
+        if server is not None:
+            pipe.send(("port", server.port))
+        port = pipe.recv() if server is None else server.port
+        launch.SPAWNED.append(replace(here, address=(_LOOPBACK, port)))
+        with init(**msgspec.structs.asdict(settings)) as comm:
+            report: tuple[str, Any] = "result", _packed(comm, function(comm, *args))
+    except BaseException as error:
+        report = "echo" if isinstance(error, PeerError) else "failure", _portable(error, here.rank)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    pipe.send(report)
