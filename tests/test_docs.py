@@ -1,6 +1,7 @@
 """Every Python block in the README and docs/ is a whole script, and runs on two ranks."""
 
 import re
+import sys
 
 import jobs
 import pytest
@@ -25,9 +26,10 @@ def with_start(prefix):
 
 
 GPU, TESTS = with_start("# needs a GPU"), with_start("# test_")
+ALONE = with_start("# without_launcher")
 
 
-@pytest.mark.parametrize("code", [b for b in blocks("python") if b not in GPU + TESTS])
+@pytest.mark.parametrize("code", [b for b in blocks("python") if b not in GPU + TESTS + ALONE])
 @pytest.mark.ranks(2, backends=["mpi"])
 def test_scripts(comm, code, monkeypatch):
     monkeypatch.setenv("COMMLIB_DEVICE", "cpu")  # torch cannot use the stand-in's GPUs
@@ -40,6 +42,13 @@ def test_scripts(comm, code, monkeypatch):
 def test_gpu_scripts(comm, code, monkeypatch):
     monkeypatch.setenv("COMMLIB_BACKEND", "nccl")
     exec(code, {"__name__": "__main__"})
+
+
+@pytest.mark.job
+@pytest.mark.parametrize("code", ALONE)
+def test_scripts_that_start_their_own_ranks(code, tmp_path):
+    result = jobs.run([sys.executable, jobs.script(tmp_path, code)])
+    assert result.code == 0, result.output
 
 
 @pytest.mark.job

@@ -42,4 +42,4 @@ def test_an_exception_ends_the_step():
 
 def test_mpi_without_its_flag_names_the_flag(script):
     code, output = run("srun", "-n2", "--mpi=none", "env", "COMMLIB_BACKEND=mpi", *script)
-    assert code and ("pass --mpi=pmix" in output or "PMI" in output), output
+    assert code and ("pass --mpi=pmi" in output or "PMI" in output), output
