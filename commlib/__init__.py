@@ -2,7 +2,7 @@
 
 from commlib import compiled as _compiled  # noqa: F401 - it must come first
 from commlib.arrays.adapter import ArraySpec
-from commlib.communicator import Communicator, Mesh, RecvChannel, SendChannel, Stats
+from commlib.communicator import Communicator, Listener, Mesh, RecvChannel, SendChannel, Stats
 from commlib.config import Config
 from commlib.errors import (
     BackendUnavailable,
@@ -29,6 +29,7 @@ __all__ = [
     "Communicator",
     "Config",
     "ConfigError",
+    "Listener",
     "Mesh",
     "MismatchError",
     "P2PBackend",

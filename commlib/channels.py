@@ -128,7 +128,7 @@ class ChannelEnd:
         assert whole.gpu_link is not None
         if not self.has_host_part and (reason := view.departure(self.peer)) is not None:
             what = "cannot send" if sending else "no message will come"
-            raise PeerError(f"{part}: {what}, as {reason}")
+            raise PeerError(f"{part}: {what}, as {reason}", rank=view.group.rank_of(rank))
         call.critical, call.what = engine, part.name
         if not self.has_host_part:
             part.layout = self.layout

@@ -43,9 +43,17 @@ class Stats:
     wait_seconds: float
 
 
+class Regrouping:
+    """The calls that start a communicator. `start/`, which builds on this module, fills them in."""
+
+    listen: Callable[..., Any]
+    connect: Callable[..., Communicator]
+    shrink: Callable[..., Communicator]
+
+
 @eager
 class Communicator:
-    """A group of ranks, from `init`, `wrap`, `split` or `mesh`. Ranks are always local to it.
+    """A group of ranks, as from `init`, `wrap` or `split`. Ranks are always local to it.
 
     A `timeout` is in seconds. None means the configured one, and math.inf means never.
     A collective's `name` must be the same on every rank, so that two calls cannot be swapped.
@@ -57,6 +65,8 @@ class Communicator:
         self._view = shared.view
         self.rank: int = shared.view.rank
         self.world_size: int = shared.view.size
+        self.remote_ranks = range(0)  # the other job's, if this is a joined communicator
+        self.previous_ranks: list[int] = []  # each rank's number before, if it is a shrunk one
         if shared is not session.whole:
             weakref.finalize(self, session.dropped.append, shared).atexit = False
 
@@ -75,6 +85,12 @@ class Communicator:
     @property
     def backend(self) -> str:
         return self._session.backend
+
+    @property
+    def lost(self) -> frozenset[int]:
+        """The ranks that are known to have died or raised, or that were given up."""
+        group, lost = self._view.group, self._view.engine.core.departures.lost
+        return frozenset(map(group.rank_of, lost.intersection(group.members)))
 
     def send(self, obj: Any, dst: int, *, tag: int = 0, timeout: float | None = None) -> None:
         """Sends a message. Returns when the caller may change `obj` (on a GPU: in stream order)."""
@@ -361,6 +377,39 @@ class Communicator:
             self._session.close_dropped()
         return guarded(calls.run, (self._shared, what, prepare, timeout, check, name))
 
+    def listen(
+        self, address: str, *, secret: str | bytes | None = None, **options: Any
+    ) -> Listener:
+        """Has rank 0 listen at "host:port" for other jobs. Every rank calls it.
+
+        Off loopback it needs a secret, or COMMLIB_SECRET. `options` are `init`'s, for the joined
+        communicators, which otherwise have this one's.
+        """
+        return Listener(self, Regrouping.listen(self, address, secret, options))
+
+    def connect(
+        self, address: str, *, secret: str | bytes | None = None, **options: Any
+    ) -> Communicator:
+        """Joins the job that listens there, whose ranks come first. Every rank calls it."""
+        return Regrouping.connect(self, address, secret, options)
+
+    def shrink(self, *, min_size: int | None = None, timeout: float | None = None) -> Communicator:
+        """The survivors, in their old order. Each of them calls it.
+
+        It raises `PeerError` on a rank that is left out, or if fewer than `min_size` are left,
+        which is a majority by default. A rank that is silent for `timeout` is left out.
+        """
+        return Regrouping.shrink(self, min_size, timeout)
+
+    def _dependants(self) -> dict[object, Callable[[BaseException | None], None]]:
+        return self._session.dependants.setdefault(self._shared, {})
+
+    def _adopt(self, child: Communicator) -> Communicator:
+        session, dependants = child._session, self._dependants()
+        dependants[session] = lambda error: session.close(session.whole, error=error)
+        session.on_release = lambda failed: dependants.pop(session, None)
+        return child
+
     def stats(self) -> Stats:
         return Stats(*(getattr(self._view.counts, name) for name in Stats.__slots__))
 
@@ -387,6 +436,35 @@ class Communicator:
         return (
             f"<commlib.Communicator {self.backend}, rank {self.rank} of {self.world_size}{state}>"
         )
+
+
+@eager
+class Listener:
+    """Admits other jobs, from `Communicator.listen`. `address` has the real port."""
+
+    def __init__(self, comm: Communicator, reception: Any) -> None:
+        self._reception, self._siblings = reception, comm._dependants()
+        self._siblings[self] = lambda error: reception.close()
+        self.address: str = reception.address
+
+    def accept(self, timeout: float | None = None) -> Communicator:
+        """A communicator of this job and the next that connects. Every rank calls it."""
+        return self._reception.accept(timeout)  # type: ignore[no-any-return]
+
+    def poll(self) -> Communicator | None:
+        """As `accept`, but None at once if no job is waiting."""
+        return self._reception.poll()  # type: ignore[no-any-return]
+
+    def close(self) -> None:
+        """Frees the port. The communicators that it has given stay open."""
+        self._siblings.pop(self, None)
+        self._reception.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *raised: object) -> None:
+        self.close()
 
 
 @eager

@@ -30,6 +30,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     trace: str | None = None
     on_gpu_failure: Literal["raise", "exit"] = "raise"
     shared_memory: bool = True
+    on_peer_loss: Literal["fail", "isolate"] = "fail"
 
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
@@ -46,6 +47,7 @@ _EXPECTED = {
     "trace": "the path of a folder",
     "on_gpu_failure": '"raise" or "exit"',
     "shared_memory": "true or false",
+    "on_peer_loss": '"fail" or "isolate"',
 }
 
 
@@ -70,7 +72,7 @@ def _value(key: str, given: Any, source: str) -> Any:
             value = "commlib-trace" if str(value).lower() in ("true", "1") else None
         elif key == "shared_memory" and isinstance(value, str):
             value = _SWITCHES.get(value.lower(), value)
-        elif key.endswith(("backend", "failure")) and isinstance(value, str):
+        elif key.endswith(("backend", "failure", "loss")) and isinstance(value, str):
             value = value.lower()
         return getattr(msgspec.convert({key: value}, Config, strict=False), key)
     except (msgspec.ValidationError, UsageError):
@@ -143,6 +145,10 @@ def _read(path: Path) -> Any:
         raise ConfigError(f"{path}: it is not UTF-8 text; save it as UTF-8") from None
     except (OSError, ValueError, RecursionError) as error:
         raise ConfigError(f"{path}: {error}") from None
+
+
+def amended(settings: Config, arguments: Mapping[str, Any]) -> Config:
+    return msgspec.structs.replace(settings, **_checked(arguments, "arguments"))
 
 
 def resolve(config: ConfigSource | None, arguments: Mapping[str, Any]) -> Config:

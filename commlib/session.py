@@ -12,7 +12,6 @@ from functools import partial
 
 from commlib.arrays import memory
 from commlib.collectives.task import Shared
-from commlib.core.state import Group
 from commlib.errors import CommError, PeerError
 from commlib.gpu.hooks import Gpu
 from commlib.interrupts import is_interrupt, release_if_held, reraise_interrupt
@@ -50,7 +49,10 @@ class Session:
         self.local_rank = 0
         self.trace: Trace | None = None
         self.whole = Shared(GroupView(engine, engine.core.whole, None))
-        self.on_release: Callable[[bool], None] = lambda failed: None
+        self.on_release: Callable[[bool], object] = lambda failed: None
+        self.opening: object = None  # how it was started, which `start/` knows
+        # What closes with each group: listeners, and joined or shrunk communicators.
+        self.dependants: dict[Shared, dict[object, Callable[[BaseException | None], None]]] = {}
         self.dropped: list[Shared] = []  # sub-groups that the program can no longer reach
         self._groups: dict[int, Shared] = {}
         self._lock = threading.RLock()
@@ -63,14 +65,16 @@ class Session:
         self.trace = self.whole.view.trace = self._background.trace = trace
 
     def add_group(self, number: int, members: tuple[int, ...]) -> Shared:
-        group = self.engine.core.groups[number] = Group(number, members, self.engine.rank)
+        group = self.engine.change(self.engine.core.add_group, number, members)
         self._groups[number] = Shared(GroupView(self.engine, group, self.trace, self.whole.view))
         return self._groups[number]
 
     def close_dropped(self) -> None:
         """A finalizer may run inside any call, so it only lists the group for this."""
         for shared in self.dropped[:] if current_call() is None else ():
-            if shared.view.closed or closing.is_unused(shared.view):
+            if shared.view.closed or (
+                closing.is_unused(shared.view) and not self.dependants.get(shared)
+            ):
                 with suppress(ValueError):  # another thread has taken it
                     self.dropped.remove(shared)
                     self.close(shared, "dropped this sub-group")
@@ -83,12 +87,19 @@ class Session:
             self.engine.check_thread()
         interrupted = current_call()
         if interrupted is None:
+            self._close_dependants(shared, error)
             guarded(lambda call, _: self._close_once(call, shared, how, error), None)
         else:
             later = partial(
                 reporting, "in a deferred close", partial(self.close, shared, how, error)
             )
             interrupted.afterwards = [*interrupted.afterwards, later]
+
+    def _close_dependants(self, shared: Shared, error: BaseException | None) -> None:
+        for owner in [each for each in list(self.dependants) if shared in (each, self.whole)]:
+            closes = self.dependants.pop(owner, {})
+            for close in [] if self._forked else list(closes.values())[::-1]:
+                reporting("as its parent closes", partial(close, error))
 
     def _close_once(
         self, call: Call, shared: Shared, how: str | None, error: BaseException | None
@@ -125,7 +136,8 @@ class Session:
         self._release(call, shared)
 
     def _fail(self, error: BaseException) -> None:
-        self.engine.fail(PeerError(f"rank {self.engine.rank} {_raised(error)}"))
+        rank = self.engine.rank
+        self.engine.fail(PeerError(f"rank {rank} {_raised(error)}", rank=rank))
 
     def _release(self, call: Call, shared: Shared) -> None:
         """Frees a group. It may be cut short by an interrupt, and then runs again."""

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import fcntl
 import os
+import socket
 import weakref
 import zlib
 from collections.abc import Callable, Sequence
@@ -24,6 +26,7 @@ from .stores import MessageStore, dist
 from .waiters import FOREVER, Waiters, Waiting
 
 _JOIN_SECONDS = 1.0
+_GET_ADDRESS = 0x8915  # SIOCGIFADDR
 _DTYPES = ("int8", "uint8", "int32", "int64", "float32", "float64")
 _BACKENDS: weakref.WeakSet[GlooBackend] = weakref.WeakSet()
 
@@ -81,7 +84,7 @@ def _never_free(thing: object) -> None:
 
 
 class GlooBackend:
-    idle_wakes = True
+    idle_wakes = keeps_memory = True
     # If the receive is posted first, the sending thread starts the write. Otherwise gloo's own
     # does, tends to share a core with the receiver's, and takes half as long again.
     pull_from = 8 << 20
@@ -95,6 +98,16 @@ class GlooBackend:
         self.idle = self._waiters.wakeup.idle
         self.gpu = nccl.transport(meeting, job) if job.use_gpu else None
         _BACKENDS.add(self)
+
+    @property
+    def meeting_host(self) -> str:
+        """The address at which the other ranks reach this one."""
+        interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+        if self._meeting.host is not None or not interface:
+            return self._meeting.host or socket.gethostname()
+        with socket.socket() as probe:
+            answer = fcntl.ioctl(probe, _GET_ADDRESS, interface.encode().ljust(40, b"\0"))
+        return socket.inet_ntoa(answer[20:24])
 
     def isend(self, data: Bytes, dst: int, lane: int) -> Waiting:
         return self._waiters.start(

@@ -71,7 +71,10 @@ class _Lines:
 
 
 class Job:
-    def __init__(self, launcher: Sequence[str], ranks: int, output: Output) -> None:
+    def __init__(
+        self, launcher: Sequence[str], ranks: int, output: Output, keep_going: bool = False
+    ) -> None:
+        self._keep_going = keep_going
         self._launcher, self._ranks, self._lines = launcher, ranks, _Lines(output)
         self._controls: list[int] = []
         self._signals: list[int] = []
@@ -139,7 +142,10 @@ class Job:
             while process.poll() is None and condition() and monotonic() < deadline:
                 self._lines.pump(0.05)
 
-        pump_while(lambda: not self._signals and self._first_failure() is None, seconds)
+        pump_while(
+            lambda: not self._signals and (self._keep_going or self._first_failure() is None),
+            seconds,
+        )
         if self._first_failure() is not None:
             pump_while(lambda: not self._signals, _SURVIVORS_SECONDS)
         ending, signals = self._first_failure(), len(self._signals)

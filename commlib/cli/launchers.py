@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from enum import StrEnum
 from importlib.util import find_spec
+from pathlib import Path
 
 from commlib.errors import BackendUnavailable, UsageError
 from commlib.start import mpirun, registry
@@ -37,6 +38,12 @@ def _torchrun(ranks: int) -> list[str]:
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     any_port = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     return [*torchrun, *any_port, "--no-python"]
+
+
+def keep_going(ranks: int, backend: str, launcher: Launcher | None) -> list[str]:
+    if launcher is not None or backend == "mpi":
+        raise UsageError("--keep-going cannot use MPI or a --launcher, as those end every rank")
+    return [sys.executable, "-P", str(Path(__file__).with_name("keep_going.py")), str(ranks)]
 
 
 def command(ranks: int, backend: str, launcher: Launcher | None = None) -> list[str]:

@@ -33,6 +33,9 @@ def run(
     module: Annotated[
         bool, Option("--module", "-m", help="The script is a module's name.")
     ] = False,
+    keep_going: Annotated[
+        bool, Option("--keep-going", help="Leave the other ranks running when one fails.")
+    ] = False,
 ) -> None:
     """Run a script on ranks of this machine, and end with the first failure's exit code."""
     if not module and not os.path.isfile(script):
@@ -45,7 +48,8 @@ def run(
             f"backend {chosen!r} runs ranks as threads, so it cannot start processes; choose "
             "another, or use commlib.testing.run_ranks"
         )
-    job = Job(launchers.command(ranks, chosen, launcher), ranks, _labelled)
+    command = launchers.keep_going if keep_going else launchers.command
+    job = Job(command(ranks, chosen, launcher), ranks, _labelled, keep_going)
     argv = [*["-m"] * module, script, *(arguments or ())]
     ending = job.run(argv, {"COMMLIB_BACKEND": chosen} if backend else {})
     if ending.code:

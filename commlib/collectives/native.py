@@ -15,7 +15,7 @@ from commlib.runtime.view import Condition
 def host_collectives(task: Task) -> Steps[HostCollectives | None]:
     """Gives None if the members all share memory, as commlib's own algorithms are then faster."""
     group, view = task.shared, task.view
-    if not group.host_opened:
+    if view.engine.has_natives and not group.host_opened:
         is_near = yield from _is_near(task, task.peer_at(task.rank - 1))
         # Opening may block, so first make sure that every member is here.
         apart = yield from agree(task, Signature("opening the group"), None if is_near else b"")
@@ -37,6 +37,7 @@ def _is_near(task: Task, peer: Peer) -> Steps[bool]:
 
 def device_collectives(task: Task) -> Steps[DeviceCollectives]:
     view = task.view
+    view.engine.check_gpu(view.group)
     if view.gpu_link is None:
         links = gpu_of(view).links
         transport = links.transport

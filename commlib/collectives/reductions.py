@@ -251,7 +251,7 @@ class Reduce(Reduction):
         own, size = self.streams, self.view.size
         if self.layout.gpu_sizes:
             assert isinstance(self._destination, GpuDestination)
-            self.view.engine.check()
+            self.view.engine.check_gpu()
             self._destination.enter_streams()
             for event in self._events:
                 own.hold(event)

@@ -24,10 +24,10 @@ cdef class Task(Operation):
     cdef readonly Py_ssize_t rank, size
     cdef readonly GroupView view
     cdef public object horizon, label
-    cdef object _modes, _steps
+    cdef object _modes, _steps, _abandoned
     cdef readonly object collective
     cdef public double seconds
-    cdef list _waiting
+    cdef list _waiting, _started
     cdef long long _number
     cdef Py_ssize_t _unfinished
 
@@ -40,7 +40,8 @@ cdef class Task(Operation):
     cpdef bint advance(self, Call call, bint may_block)
     @cython.locals(operation=Operation)
     cdef bint _can_resume(self, Call call)
-    cdef _quitter(self)
+    cdef _obstacle(self)
+    cdef Operation _noted(self, Operation operation)
     cdef _resume(self)
     cdef _result_of(self, Operation operation)
     cdef _end(self, error, bint in_step)

@@ -16,7 +16,7 @@ from typing import Any, Protocol, TypeVar
 from commlib.arrays import modes
 from commlib.core.gpu_order import OPEN_ENDED
 from commlib.core.state import DONE, FAILED, TRANSFERRING, Peer
-from commlib.errors import CommError, PeerError
+from commlib.errors import CommError, CommTimeout, PeerError
 from commlib.gpu.hooks import gpu_of
 from commlib.gpu.streams import CallStreams
 from commlib.interrupts import is_interrupt, reraise_interrupt
@@ -73,7 +73,7 @@ class Shared:
         engine = self.view.engine
         host, self.host = self.host, None
         self.plans.clear()
-        if self.view.tasks:
+        if self.view.tasks and not getattr(engine.backend, "keeps_memory", False):
             ABANDONED.append(list(self.view.tasks))
         if host is not None:
             engine.inspect(lambda: host.close() if engine.core.failure is None else None)
@@ -134,6 +134,8 @@ class Task(Operation):
         self._steps = collective.exchange(self)
         self._waiting: list[Operation] | None = None
         self._unfinished = 0  # the first of those that may still be
+        self._started: list[Operation] | None = [] if view.engine.core.isolates else None
+        self._abandoned: CommError | None = None  # raised once those have all ended
         self.move(TRANSFERRING)
         if view.trace is not None:
             view.begin_trace(self)
@@ -148,18 +150,26 @@ class Task(Operation):
         send = sends.new_send(self.view, self.name, self.peer_at(dst), self.tag, False)
         send.load(packing.pack(tree.flatten(obj), _VAST))
         self.view.engine.submit(send)
-        return send
+        return self._noted(send)
 
     def receive(self, src: int, out: Any = None) -> Operation:
         receive = receives.new_receive(self.view, self.name, self.peer_at(src), self.tag, False)
         receive.out = out
         self.view.engine.post(receive)
-        return receive
+        return self._noted(receive)
+
+    def _noted(self, operation: Operation) -> Operation:
+        if self._started is not None:
+            if len(self._started) % 64 == 63:
+                self._started = [each for each in self._started if not each.finished]
+            self._started.append(operation)
+        return operation
 
     def trade(self, data: bytes, dst: int, src: int) -> list[Operation]:
         """The first operation gives the other rank's bytes."""
         send = notes.send(self.view, self.name, self.peer_at(dst), self.tag, data)
-        return [notes.receive(self.view, self.name, self.peer_at(src), self.tag), send]
+        receive = notes.receive(self.view, self.name, self.peer_at(src), self.tag)
+        return [self._noted(receive), self._noted(send)]
 
     def in_thread(self, function: Callable[[], T]) -> Steps[T]:
         value: T
@@ -196,25 +206,53 @@ class Task(Operation):
         return self.finished
 
     def _can_resume(self, call: Call) -> bool:
+        if self._abandoned is not None:
+            return not self._unsettled()
         while self._waiting is not None and self._unfinished < len(self._waiting):
             operation = self._waiting[self._unfinished]
             if not operation.advance(call, True):
-                return self._quitter() is not None
+                return self._obstacle() is not None
             if operation.error is not None:
                 return True
             self._unfinished += 1
         return True
 
-    def _quitter(self) -> int | None:
-        """Gives a member that has left without doing its part, even one not awaited directly."""
-        departures = self.view.engine.core.departures
-        if not (departures.gone or departures.notices):
+    def _obstacle(self) -> PeerError | None:
+        """Says if a member has left or given up, even one that is not awaited directly."""
+        core = self.view.engine.core
+        departures = core.departures
+        if not (departures.gone or departures.notices or departures.broken):
             return None
-        return departures.left_before(self.group, self._number)
+        broken = departures.broken.get(self.group.id)
+        if broken is not None and broken.first <= self._number:
+            reason, rank = broken.reason, broken.blames
+        elif (rank := departures.left_before(self.group, self._number)) is not None:
+            reason = str(self.view.departure(core.peers[rank]))
+        else:
+            return None
+        text = f"{self}: {self.name} cannot finish, as {reason}"
+        return self.group.error_like(PeerError(text, rank=rank))  # type: ignore[return-value]
+
+    def _unsettled(self) -> list[Operation]:
+        return [operation for operation in self._started or () if not operation.finished]
+
+    def _abandon(self, error: CommError, blames: int | None) -> None:
+        """Has every member give up. What is too late to cancel still uses the caller's arrays."""
+        engine = self.view.engine
+        reason = str(error).partition("\n")[0].rpartition(", as ")[2]
+        engine.change(engine.core.isolation.break_group, self.group, self._number, reason, blames)
+        self._abandoned = error
+        for operation in self._unsettled():
+            engine.withdraw(operation, error)
 
     def _resume(self) -> None:
         view, engine = self.view, self.view.engine
+        if self._abandoned is not None:
+            self._end(self._abandoned, False)
+            return
         try:
+            if self._waiting is None and engine.core.departures.broken:
+                self._check_obstacle()
             results = (
                 None if self._waiting is None else [self._result_of(each) for each in self._waiting]
             )
@@ -228,19 +266,31 @@ class Task(Operation):
             reraise_interrupt(error)
             if not isinstance(error, CommError) or engine.holds_lock():
                 raise
+            blames = error.rank if isinstance(error, PeerError) else None
+            blames = None if blames is None else view.members[blames]
+            if engine.core.isolates and isinstance(error, (PeerError, CommTimeout)):
+                self._abandon(error, blames)
+                return
             pending = [op for op in self._waiting or () if not op.finished]
+            failure: CommError = error
             if not (
                 isinstance(error, PeerError) and all([engine.withdraw(o, error) for o in pending])
             ):
-                engine.fail(error)
-            if view.engine.core.failure is None or engine.core.failure is error:
+                failure = (
+                    PeerError(*error.args, rank=blames) if isinstance(error, PeerError) else error
+                )
+                engine.fail(failure)
+            if engine.core.failure is None or engine.core.failure is failure:
                 # It is not counted, so that the others do not wait for it.
                 self._end(error, False)
 
+    def _check_obstacle(self) -> None:
+        if (error := self._obstacle()) is not None:
+            raise error
+
     def _result_of(self, operation: Operation) -> Any:
-        if not operation.finished and (rank := self._quitter()) is not None:
-            reason = self.view.departure(self.view.engine.core.peers[rank])
-            raise PeerError(f"{self}: {self.name} cannot finish, as {reason}")
+        if not operation.finished:
+            self._check_obstacle()
         self.view.check_outcome(operation)
         return operation.deliver(False)
 
@@ -272,9 +322,7 @@ class Task(Operation):
         """Blocks until the collective is over. A timeout leaves the ranks out of step for good."""
         view, engine, seconds = self.view, self.view.engine, self.seconds
         if not engine.wait(call, self, seconds):
-            error = view.timeout_error(self, seconds, HAS_FAILED, partial(self._roll_call, call))
-            engine.fail(error)
-            raise error
+            raise self._time_out(call)
         if self.error is not None:
             call.in_step = self.error
         view.check_outcome(self)
@@ -283,6 +331,31 @@ class Task(Operation):
         except Exception as error:
             call.in_step = None if is_interrupt(error) else error
             raise
+
+    def _time_out(self, call: Call) -> CommError:
+        view, engine = self.view, self.view.engine
+        outcome = "Collectives need a shrink now." if engine.core.isolates else HAS_FAILED
+        error = view.timeout_error(self, self.seconds, outcome, partial(self._roll_call, call))
+        if not engine.core.isolates:
+            engine.fail(error)
+            return error
+        for task in list(view.tasks):  # any before this one too
+            assert isinstance(task, Task)
+            engine.claim(call, task)
+            if not task.finished:
+                task._abandon(error, None)
+            del engine.claims[task]
+        # Peers that answered the roll call get a second timeout to end their transfers.
+        for is_patient in (True, False):
+            for task in list(view.tasks):
+                assert isinstance(task, Task)
+                for operation in task._unsettled():
+                    if not (is_patient and operation.peer and operation.peer.roll_call is not None):
+                        engine.give_up(operation, error)
+            if engine.wait(call, self, max(self.seconds, _ROLL_CALL_SECONDS)):
+                break
+        call.in_step = error
+        return error
 
     def _roll_call(self, call: Call) -> str:
         """Asks every member where it is, as the awaited rank may itself be waiting."""

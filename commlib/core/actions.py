@@ -16,6 +16,8 @@ CHECK = "check"  # a receive is matched; report `accept` or `decline`
 LAUNCH = "launch"  # this slot's turn on the GPU has come; then report `launched`
 FINISHED = "finished"  # an observed request has ended
 FAIL = "fail"  # the communicator has failed, so stop every transfer
+FAIL_GPU = "fail GPU"  # only the GPU's transfers have
+DROP = "drop"  # stop the transfers of this lost peer, after any last goodbye
 
 Action = tuple[str, Peer | None, Any]
 

@@ -6,7 +6,9 @@ from commlib.core.state cimport Group, Peer
 @cython.final
 cdef class Departures:
     cdef object _own
-    cdef readonly dict gone, notices, closing
+    cdef readonly dict gone, notices, closing, broken
+    cdef readonly set lost
+    cdef public object gpu_failure
     cdef set _closed
 
     cpdef bint is_closing(self, group)

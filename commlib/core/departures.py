@@ -1,9 +1,10 @@
-"""Keeps track of who has closed the communicator or a sub-group."""
+"""Keeps track of who has closed the communicator or a sub-group, or is lost."""
 
 from __future__ import annotations
 
 from commlib.core.state import Group, Peer
-from commlib.wire.frames import Leave
+from commlib.errors import CommError
+from commlib.wire.frames import Broken, Key, Leave, collective_of, group_of
 
 
 class Departures:
@@ -15,6 +16,9 @@ class Departures:
         # listed here have closed it too, as no more of its messages can come then.
         self.closing: dict[int, set[int]] = {}
         self._closed: set[int] = set()
+        self.lost: set[int] = set()  # the ranks that have died or raised, or were given up
+        self.broken: dict[int, Broken] = {}  # by group
+        self.gpu_failure: CommError | None = None  # which leaves the host's transfers working
 
     def begin_closing(self, group: Group) -> None:
         if group.id not in self.closing:
@@ -27,6 +31,10 @@ class Departures:
 
     def is_closing(self, group: int) -> bool:
         return bool(self.closing) and (group in self.closing or 0 in self.closing)
+
+    def is_broken(self, key: Key) -> bool:
+        notice = self.broken.get(group_of(key))
+        return notice is not None and collective_of(key) >= notice.first
 
     def hear_leave(self, peer: Peer, leave: Leave) -> None:
         self.notices.setdefault(leave.group, {})[peer.rank] = leave

@@ -140,6 +140,10 @@ class GpuOrder:
             else:
                 self._answer(slot, answer.stamp, final=True)
 
+    def clear(self) -> None:
+        self._queue, self._unanswered, self.unsent_bytes = [], {}, 0
+        self.gated.clear()
+
     def forget(self, peer: Peer) -> list[Slot]:
         """Drops and lists the proposals that a departed peer will never answer."""
         slots = [self._unanswered.pop(key) for key in list(self._unanswered) if key[0] is peer]

@@ -10,7 +10,8 @@ from commlib.core.state cimport Group, Message, Peer, Request
 
 @cython.final
 cdef class Rank:
-    cdef readonly object rank, size, gpu_order
+    cdef readonly object rank, size, gpu_order, isolation, votes
+    cdef readonly bint isolates
     cdef readonly Peer own
     cdef readonly dict peers, groups, unanswered
     cdef readonly Group whole

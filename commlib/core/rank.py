@@ -7,12 +7,14 @@ and only then may the closing rank free its transport.
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Container
 
 from commlib.core.actions import FAIL, GREET, TELL, Actions
 from commlib.core.budget import Budget
 from commlib.core.departures import Departures
 from commlib.core.gpu_order import GpuOrder
+from commlib.core.isolation import Isolation
 from commlib.core.receiver import Receiver, closed_before
 from commlib.core.sender import Sender
 from commlib.core.state import (
@@ -38,11 +40,13 @@ from commlib.errors import CommError, PeerError
 from commlib.wire.frames import (
     AnyControl,
     Ask,
+    Broken,
     Credit,
     Goodbye,
     Leave,
     Pull,
     RollCall,
+    Shrink,
     Stamp,
     fitted,
 )
@@ -50,7 +54,10 @@ from commlib.wire.layout import VAST
 
 
 class Rank:
-    def __init__(self, rank: int, size: int, budget: int, pull_from: int = VAST) -> None:
+    def __init__(
+        self, rank: int, size: int, budget: int, pull_from: int = VAST, isolates: bool = False
+    ) -> None:
+        self.isolates = isolates  # whether it outlives a peer
         self.rank, self.size = rank, size
         self.own = Peer(rank)
         self.own.move(OPEN)
@@ -69,6 +76,22 @@ class Rank:
         self.receiver = Receiver(
             self.peers, self.own, actions, self.budget, departures, self.gpu_order
         )
+        self.isolation = Isolation(
+            self.groups,
+            self.contact,
+            actions,
+            departures,
+            self.sender,
+            self.receiver,
+            self.gpu_order,
+        )
+        self.votes: deque[tuple[int, Shrink]] = deque()  # with their senders, until `shrink` asks
+
+    def add_group(self, number: int, members: tuple[int, ...]) -> Group:
+        group = self.groups[number] = Group(number, members, self.rank)
+        for rank in self.departures.lost if self.isolates else ():
+            self.isolation.note_loss(group, self.peers[rank])
+        return group
 
     def peer(self, rank: int) -> Peer:
         if rank not in self.peers:
@@ -95,8 +118,12 @@ class Rank:
         elif isinstance(control, Ask):
             self.receiver.asks[peer.flow_of(control.channel_or_tag)] = peer, control
         elif isinstance(control, Stamp):
-            if peer.state is OPEN:
+            if peer.state is OPEN and self.departures.gpu_failure is None:
                 self.gpu_order.hear(peer, control)
+        elif isinstance(control, Broken):
+            self.isolation.hear(control)
+        elif isinstance(control, Shrink):
+            self.votes.append((peer.rank, control))
         elif isinstance(control, Leave):
             self.departures.hear_leave(peer, control)
             self.receiver.end_hopeless(self.receiver.posted([peer]))
@@ -177,13 +204,19 @@ class Rank:
                 self.unanswered.pop(peer, None)
 
     def _hear_goodbye(self, peer: Peer, goodbye: Goodbye) -> None:
+        if goodbye.failed and self.isolates and self.failure is None:
+            whose = "" if goodbye.blames == peer.rank else f"rank {peer.rank} failed, as "
+            answer = None if peer.state is CLOSING else Goodbye(f"rank {self.rank} closed", False)
+            self.lose(peer, PeerError(whose + goodbye.reason), answer)
+            return
         peer.move(CLOSED if peer.state is CLOSING else LEAVING)
         peer.goodbye = goodbye
         if peer.state is LEAVING:
             self.unanswered[peer] = None
         self.departures.hear_goodbye(peer)
         if goodbye.failed:
-            self.fail(PeerError(goodbye.reason), tell=False)  # the peer tells everyone itself
+            error = PeerError(goodbye.reason, rank=goodbye.blames)
+            self.fail(error, tell=False)  # the peer tells everyone itself
         if self.failure is not None:
             return
         owners = [slot.owner for slot in self.gpu_order.forget(peer)]
@@ -206,7 +239,17 @@ class Rank:
         if ready:
             self._say_goodbye(ready, Goodbye(f"rank {self.rank} closed", False))
 
-    def lose(self, peer: Peer, error: CommError) -> None:
+    def cut_off(self, peer: Peer, why: str) -> None:
+        """Gives up a peer that may be alive, and tells it so."""
+        reason = fitted(f"rank {self.rank} gave up rank {peer.rank}: {why}")
+        has_said_goodbye = peer.state in (CLOSING, CLOSED)
+        self.lose(
+            peer,
+            PeerError(reason),
+            None if has_said_goodbye else Goodbye(reason, True, 0, self.rank),
+        )
+
+    def lose(self, peer: Peer, error: CommError, farewell: Goodbye | None = None) -> None:
         """Gives up a peer. That is no failure if the two were parting, and needed no more."""
         if peer.state is LOST:
             return
@@ -214,13 +257,14 @@ class Rank:
         peer.move(LOST)
         self.lost += 1
         self.unanswered.pop(peer, None)
-        if not parting:
+        if self.isolates and self.failure is None and isinstance(error, PeerError):
+            self.isolation.forget(peer, str(error), farewell)
+        elif not parting:
             self.fail(error)
         elif not self.departures.is_closing(0) and peer.receiving:
-            self.fail(PeerError(f"rank {peer.rank} closed in mid-transfer"))
+            self.fail(PeerError(f"rank {peer.rank} closed in mid-transfer", rank=peer.rank))
         else:
-            for send in list(peer.sending.values()):
-                self.sender.abandon(send, f"rank {peer.rank} closed in mid-transfer")
+            self.sender.forget(peer, f"rank {peer.rank} closed in mid-transfer")
             for message in peer.receiving:
                 self.receiver.discards.pop(message, None)
             peer.receiving.clear()
@@ -230,16 +274,18 @@ class Rank:
         if self.failure is None:
             self.actions.add(FAIL, None, error)
             self.failure = error
+            if isinstance(error, PeerError) and error.rank not in (None, self.rank):
+                self.departures.lost.add(error.rank or 0)
             if tell:
                 self.tell_failure()
 
     def tell_failure(self) -> None:
         error = self.failure
-        reason = str(error)
+        reason, blames = str(error), getattr(error, "rank", self.rank)
         if not isinstance(error, PeerError):  # that names its rank already
             reason = f"rank {self.rank} failed with {type(error).__name__}: {error}"
         others = [rank for rank in range(self.size) if rank != self.rank]
-        self._say_goodbye(others, Goodbye(fitted(reason), True))
+        self._say_goodbye(others, Goodbye(fitted(reason), True, 0, blames))
 
 
 def _is_taking_payloads(peer: Peer) -> bool:

@@ -26,11 +26,13 @@ from commlib.core.state import (
     POSTED,
     TRANSFERRING,
     Flow,
+    Group,
     Message,
     Peer,
     Request,
     Slot,
     State,
+    blaming,
 )
 from commlib.errors import PeerError, UsageError
 from commlib.wire.frames import PULL_LANE, Ask, Envelope, Key, Pull, group_of, key_of
@@ -69,6 +71,9 @@ class Receiver:
         if self._departures.is_closing(receive.group.id):
             self._actions.finish(receive, FAILED, closed_before(receive))
             return
+        if peer is None and receive.group.unreported:
+            self._fail_for(receive, receive.group.unreported.pop(0))
+            return
         if peer is None:
             peer = self._oldest_sender(key)
         if (
@@ -105,6 +110,9 @@ class Receiver:
             self.asks.pop(message.flow, None)  # the send that asked was cancelled
         if message.parts:
             peer.receiving[message] = None
+        if self._departures.broken and self._departures.is_broken(key):
+            self._discard(message)  # even if it is awaited, as earlier ones have gone
+            return
         receive = None if peer.offered and key in peer.offered else self._next_receive(peer, key)
         if receive is not None:
             self._offer(message, receive)
@@ -211,10 +219,10 @@ class Receiver:
                 if envelope.lane == PULL_LANE:
                     self._actions.tell(peer, Pull(envelope.serial))
         if envelope.gpu_sizes:
-            if slot is None or peer.state is not OPEN:
+            if slot is None or peer.state is not OPEN or self._departures.gpu_failure is not None:
                 self.part_received(message, False)
             else:
-                slot.owner = message
+                slot.owner, message.slot = message, slot
                 self._gpu_order.accept(slot, peer, envelope.serial, envelope.stamp)
 
     def _offer(self, message: Message, receive: Request) -> None:
@@ -299,9 +307,14 @@ class Receiver:
         return key in peer.posted or key in self.posted_any
 
     def _is_unwanted(self, key: Key) -> bool:
-        return self._departures.is_closing(group_of(key))
+        departures = self._departures
+        return departures.is_closing(group_of(key)) or (
+            bool(departures.broken) and departures.is_broken(key)
+        )
 
     def _is_wanted(self, peer: Peer, key: Key) -> bool:
+        if self._departures.broken and self._departures.is_broken(key):
+            return False
         # A peer must hear this rank's goodbye first, or it would think its message received.
         return not self._is_unwanted(key) or peer.state is CLOSING or self._is_awaited(peer, key)
 
@@ -323,15 +336,15 @@ class Receiver:
             return None
         if peer is not None:
             reason = None if key in peer.offered else departures.reason(receive.group, peer)
+            if reason is not None:
+                return blaming(receive, peer, f"no message will come, as {reason}")
         elif departures.all_others_left(receive.group):
             coming = [send.key for send in self._own.flow.backlog]
             coming += [key for sender in self._peers.values() if key in sender.offered]
-            reason = None if key in coming else "every other rank has closed"
-        else:
-            return None
-        return (
-            None if reason is None else PeerError(f"{receive}: no message will come, as {reason}")
-        )
+            if key not in coming:
+                how = "closed" + " or is lost" * bool(departures.lost)
+                return PeerError(f"{receive}: no message will come, as every other rank has {how}")
+        return None
 
     def posted(self, peers: list[Peer]) -> list[Request]:
         """Lists the receives that these peers' messages could match."""
@@ -343,6 +356,54 @@ class Receiver:
         for receive in receives:
             if (error := self._why_no_message(receive)) is not None:
                 self.decline(receive, FAILED, error)
+
+    def forget(self, peer: Peer, reason: str) -> list[Group]:
+        """Drops a lost peer's partial messages, and those behind them. Whole ones stay.
+
+        Gives the groups in which a receive from any rank has failed of it.
+        """
+        groups: list[Group] = []
+        for message in list(peer.receiving):
+            key, receive = message.envelope.key, message.receive
+            if peer.offered.get(key) is message:
+                del peer.offered[key]
+            if receive is not None:
+                error = blaming(receive, peer, f"the message broke off, as {reason}")
+                self._actions.finish(receive, FAILED, error)
+                groups += [receive.group] * receive.from_any
+            if message.slot is not None:
+                message.slot.owner = None
+            self.discards.pop(message, None)
+            self._budget.release(message)
+            while key in peer.unexpected and peer.unexpected[key][-1].order >= message.order:
+                self._budget.release(peer.unexpected[key].pop())
+                if not peer.unexpected[key]:
+                    self._forget_queue(peer, key)
+        peer.receiving.clear()
+        for flow in [peer.flow, *peer.channel_flows.values()]:
+            self.asks.pop(flow, None)
+            self._budget.used -= flow.advance
+        return groups
+
+    def report_loss(self, group: Group, peer: Peer, is_reported: bool) -> None:
+        """Fails the group's receives from any rank, or else has the next one fail."""
+        pending = [receive for receive in self.posted([]) if receive.group is group]
+        for receive in pending:
+            self._unpost(receive)
+            self._fail_for(receive, peer)
+        if not (pending or is_reported):
+            group.unreported.append(peer)
+
+    def _fail_for(self, receive: Request, peer: Peer) -> None:
+        assert peer.goodbye is not None
+        self._actions.finish(receive, FAILED, blaming(receive, peer, peer.goodbye.reason))
+
+    def fail_gpu(self) -> None:
+        """Stops waiting for GPU payloads. The runtime hands over none after a failure."""
+        for message in [message for peer in self._peers.values() for message in peer.receiving]:
+            if message.slot is not None and message.slot.owner is not None:
+                message.slot.owner = None
+                self.part_received(message, False)
 
     def withdraw(self, receive: Request, error: BaseException | None) -> None:
         self.decline(receive, CANCELLED, error)

@@ -10,8 +10,18 @@ from __future__ import annotations
 from commlib.core.actions import SEND_FRAME, SEND_PAYLOADS, Actions
 from commlib.core.departures import Departures
 from commlib.core.gpu_order import GpuOrder
-from commlib.core.state import CANCELLED, DONE, FAILED, QUEUED, TRANSFERRING, Flow, Peer, Request
-from commlib.errors import PeerError, ProtocolError
+from commlib.core.state import (
+    CANCELLED,
+    DONE,
+    FAILED,
+    QUEUED,
+    TRANSFERRING,
+    Flow,
+    Peer,
+    Request,
+    blaming,
+)
+from commlib.errors import CommError, ProtocolError
 from commlib.protocol import LANES
 from commlib.wire.frames import PULL_LANE, Ask, Credit
 
@@ -42,7 +52,10 @@ class Sender:
         assert peer is not None
         reason = self._departures.reason(send.group, peer)
         if reason is not None:
-            self._actions.finish(send, FAILED, PeerError(f"{send}: cannot send, as {reason}"))
+            self._actions.finish(send, FAILED, blaming(send, peer, f"cannot send, as {reason}"))
+            return
+        if send.slot is not None and (failure := self._departures.gpu_failure) is not None:
+            self._actions.finish(send, FAILED, send.group.error_like(failure))
             return
         flow = peer.flow_of(send.tag)
         if flow.backlog or not _may_start(send, flow):
@@ -157,10 +170,7 @@ class Sender:
 
         A peer says goodbye only after the seal of every host payload that it wanted.
         """
-        for flow in [peer.flow, *peer.channel_flows.values()]:
-            for send in list(flow.backlog):
-                self._unqueue(send, flow)
-                self._not_received(send, reason)
+        self._fail_queued(peer, reason)
         lost_on_gpu = set(unagreed)
         for send in list(peer.sending.values()):
             on_host = send.parts > (send.slot is not None and send.slot.owner is not None)
@@ -171,17 +181,40 @@ class Sender:
             if on_host and send.lane == PULL_LANE and send not in peer.pulled:
                 self.part_sent(send, False)
 
-    def abandon(self, send: Request, reason: str) -> None:
-        """Forgets a send whose peer is lost."""
-        assert send.peer is not None
-        self._not_received(send, reason)
-        if send.slot is not None:
-            send.slot.owner = None
-        del send.peer.sending[send.serial], self.unfinished[send]
+    def _fail_queued(self, peer: Peer, reason: str) -> None:
+        for flow in [peer.flow, *peer.channel_flows.values()]:
+            for send in list(flow.backlog):
+                self._unqueue(send, flow)
+                self._not_received(send, reason)
+
+    def forget(self, peer: Peer, reason: str) -> None:
+        """Fails every send to a lost peer."""
+        self._fail_queued(peer, reason)
+        for send in peer.sending.values():
+            self._not_received(send, reason)
+            on_gpu = send.slot is not None and send.slot.owner is not None
+            self._unpulled -= send.parts > on_gpu and send.lane != _PULL_LANE
+            if send.slot is not None:
+                send.slot.owner = None
+            self._snapshots.pop(send, None)
+            del self.unfinished[send]
+        peer.sending.clear()
+        peer.pulled.clear()
+
+    def fail_gpu(self, error: CommError) -> None:
+        """Fails every send whose GPU payloads have yet to go."""
+        for send in list(self.unfinished)[::-1]:  # so that withdrawing one starts no other
+            if send.slot is not None and send.state is QUEUED:
+                self.withdraw(send, send.group.error_like(error))
+            elif send.slot is not None and send.slot.owner is not None:
+                send.slot.owner = None
+                if not send.finished:
+                    self._actions.finish(send, FAILED, send.group.error_like(error))
+                self.part_sent(send, False)
 
     def _not_received(self, send: Request, reason: str) -> None:
-        if not send.finished:
-            error = PeerError(f"{send}: the message was not received, as {reason}")
+        if not send.finished and send.peer is not None:
+            error = blaming(send, send.peer, f"the message was not received, as {reason}")
             self._actions.finish(send, FAILED, error)
 
 

@@ -18,7 +18,8 @@ cdef class Group:
     cdef readonly object id
     cdef readonly tuple members
     cdef readonly Py_ssize_t size, rank
-    cdef public long long collectives_started, collectives_finished
+    cdef public long long collectives_started, collectives_finished, elections
+    cdef readonly list unreported
     cdef dict _places
 
     cpdef rank_of(self, member)
@@ -55,7 +56,7 @@ cdef class Request:
     cdef readonly long long tag
     cdef public Peer peer
     cdef readonly State state
-    cdef public bint finished, blocking, observed, snapshot
+    cdef public bint finished, blocking, observed, snapshot, from_any
     cdef public object error, slot
     cdef public long long cost, host_bytes, serial, stamp, lane, parts, order
     cdef public Message message
@@ -70,7 +71,7 @@ cdef class Message:
     cdef readonly Envelope envelope
     cdef readonly Flow flow
     cdef public long long cost, parts, order
-    cdef public object room
+    cdef public object room, slot
     cdef public Request receive
     cdef public bint credited, admitted, may_park
     cdef public double arrived

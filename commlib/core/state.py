@@ -6,6 +6,7 @@ from collections import OrderedDict, deque
 from itertools import count
 from typing import Any
 
+from commlib.errors import CommError, PeerError
 from commlib.wire import frames
 from commlib.wire.frames import (
     FIRST_CHANNEL_TAG,
@@ -90,10 +91,19 @@ class Group:
         self.size = len(members)
         self._places = {member: place for place, member in enumerate(members)} if id else None
         self.rank = self.rank_of(own)
-        self.collectives_started = self.collectives_finished = 0
+        self.collectives_started = self.collectives_finished = self.elections = 0
+        self.unreported: list[Peer] = []  # losses that a receive from any rank has yet to raise
 
     def rank_of(self, member: int) -> int:
         return member if self._places is None else self._places[member]
+
+    def error_like(self, error: CommError) -> CommError:
+        """Copies an error of the whole communicator's, to blame a rank by its number here."""
+        if not isinstance(error, PeerError):
+            return type(error)(*error.args)
+        if error.rank is None or error.rank not in self.members:
+            return PeerError(*error.args)
+        return PeerError(*error.args, rank=self.rank_of(error.rank))
 
 
 class Flow:
@@ -176,6 +186,7 @@ class Request:
         self.tag = tag
         self.key = frames.key_of(group.id, tag)
         self.peer: Peer | None = None  # None for a receive from any rank, until it is matched
+        self.from_any = False
         self.state = NEW
         self.finished = False
         self.error: BaseException | None = None
@@ -213,6 +224,7 @@ class Message:
         if envelope.serial:
             self.parts = bool(envelope.host_sizes) + bool(envelope.gpu_sizes)
         self.room: Any = None  # the runtime's memory for the payloads, once they are on their way
+        self.slot: Slot | None = None
         self.receive: Request | None = None
         self.credited = False  # whether its credit is on its way back
         self.admitted = False  # whether it counts towards the budget
@@ -222,3 +234,7 @@ class Message:
 
     def size(self) -> int:
         return self.cost + self.envelope.payload_bytes
+
+
+def blaming(request: Request, peer: Peer, text: str) -> PeerError:
+    return PeerError(f"{request}: {text}", rank=request.group.rank_of(peer.rank))

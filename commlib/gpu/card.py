@@ -78,7 +78,7 @@ class Card:
         done = Condition(engine.core.whole, lambda: all(event.done() for event in events))
         if not engine.wait(call, done, engine.timeout):
             engine.fail(CommTimeout(f"rank {engine.rank}: a copy from the GPU never finished"))
-        engine.check()  # an aborted stream reads as done
+        engine.check_gpu()  # an aborted stream reads as done
 
     def keep(self, events: Sequence[Event], memory: object) -> None:
         self.kept.append((events, memory))

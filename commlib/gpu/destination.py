@@ -117,7 +117,7 @@ class GpuDestination(Destination):
         for group, span in zip(self.layout.gpu_groups, spans):
             self.from_bundle(arrays, group, span)
         self.streams.keep(spans)
-        self.streams.card.engine.check()
+        self.streams.card.engine.check_gpu()
 
     def fetched(self, groups: Sequence[list[int]], spans: Sequence[Span]) -> dict[int, Array]:
         assert self.out is not None and self.out.sharing is not None

@@ -112,7 +112,7 @@ class Gpu:
 
     def check_delivered(self) -> None:
         if self.links.spoilt and not self.card.engine.has_raised:
-            self.card.engine.check()
+            self.card.engine.check_gpu()
 
     def close(self, links: Sequence[DeviceLink]) -> None:
         self.links.close(links)

@@ -112,7 +112,7 @@ class Links:
         """Runs on a thread of its own, as a cold call blocks until the peer calls."""
         self._card.prepare_thread()
         engine, batch = self._engine, []
-        while (slot := self._launches.get()) is not None and engine.core.failure is None:
+        while (slot := self._launches.get()) is not None and engine.gpu_failure() is None:
             batch.append(slot)
             # A send to this rank itself waits for its receive, which is next in the order.
             if not (slot.sending and slot.peer.rank == engine.rank):
@@ -120,7 +120,7 @@ class Links:
                     self._enqueue(batch)
                 except Exception as error:
                     assert slot.watch is not None
-                    engine.fail(PeerError(f"{slot.watch.what} failed: {error}"))
+                    engine.fail_gpu(PeerError(f"{slot.watch.what} failed: {error}"))
                     return
                 batch.clear()
             del slot
@@ -175,14 +175,14 @@ class Links:
             return watch
 
         def hand_over() -> None:
-            watch.handed_over = engine.core.failure is None
+            watch.handed_over = engine.gpu_failure() is None
 
-        engine.check()
+        engine.check_gpu()
         watch = engine.change(begin)
         engine.wake()
         try:
             with self._calling.setdefault(link, threading.Lock()), streams.joined() as stream:
-                engine.check()
+                engine.check_gpu()
                 yield stream
                 if not capturing:
                     assert card.runtime is not None
@@ -191,9 +191,9 @@ class Links:
             if is_interrupt(error) or isinstance(error, MemoryError):
                 engine.fail(local_failure(engine.rank, what, error))
                 raise
-            engine.fail(PeerError(f"rank {engine.rank}: {what} failed on the GPU: {error}"))
+            engine.fail_gpu(PeerError(f"rank {engine.rank}: {what} failed on the GPU: {error}"))
         engine.inspect(hand_over)
-        engine.check()
+        engine.check_gpu()
 
     def is_busy(self) -> bool:
         waiting = self._launching or self._order.gated
@@ -223,21 +223,21 @@ class Links:
         except Exception as error:
             reraise_interrupt(error)
             what = next((watch.what for watch in self.watches + self._graphs), "a copy")
-            engine.fail(PeerError(f"rank {engine.rank}: {what} failed on the GPU: {error}"))
+            engine.fail_gpu(PeerError(f"rank {engine.rank}: {what} failed on the GPU: {error}"))
             return
-        if engine.core.failure is not None:
+        if engine.gpu_failure() is not None:
             return
         if ready or (self._launching and self._launching[0].event is not None):
             engine.change(self._report, ready)
         if self.watches and now > self.watches[0].deadline:
             text = f"{self.watches[0].what} was still unfinished on the GPU"
-            engine.fail(CommTimeout(f"rank {engine.rank}: {text} after {engine.timeout:g} s"))
+            engine.fail_gpu(CommTimeout(f"rank {engine.rank}: {text} after {engine.timeout:g} s"))
 
     def verify(self) -> None:
         """Raises if any GPU work so far has failed, even if no poll has come upon that yet."""
         if self.watches or self._graphs:
             self._engine.inspect(self.poll)
-            self._engine.check()
+            self._engine.check_gpu()
 
     def _report(self, ready: list[Slot]) -> None:
         for slot in ready:

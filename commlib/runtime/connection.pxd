@@ -9,7 +9,7 @@ from commlib.runtime.routes cimport BackendRoute, Route
 cdef class PendingTransfers:
     cdef readonly object owner, lane
     cdef readonly Route route
-    cdef readonly list transfers
+    cdef readonly list transfers, staged
     cdef Py_ssize_t _ended
 
     cpdef bint poll(self, int polls)
@@ -28,7 +28,7 @@ cdef class Connection:
     cpdef send_payloads(self, owner, long long serial, lane, list payloads)
     cpdef seal(self, PendingTransfers pending)
     @cython.locals(pending=PendingTransfers, route=Route)
-    cpdef receive_payloads(self, owner, long long serial, lane, list buffers)
+    cpdef receive_payloads(self, owner, long long serial, lane, list buffers, bint isolates)
     @cython.locals(seconds=double)
     cdef _expect(self, Route route, Py_ssize_t nbytes)
     cpdef bint has_payloads(self)
@@ -40,6 +40,8 @@ cdef class Connection:
 
 @cython.final
 cdef class Hellos:
-    cdef object _backend, _address, _buffer
-    cdef public object arrival, sending
-    cdef public Py_ssize_t unheard
+    cdef object _backend, _address
+    cdef dict _buffers
+    cdef public dict arrivals
+    cdef public object sending
+    cdef Py_ssize_t _unheard

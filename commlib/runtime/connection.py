@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from commlib import primitives
+from commlib.arrays.dtypes import BYTE
+from commlib.arrays.memory import allocate
 from commlib.protocol import ANY_SOURCE, P2PBackend, Transfer
 from commlib.runtime import transport
 from commlib.runtime.routes import BackendRoute, Route
@@ -25,6 +27,7 @@ class PendingTransfers:
         self.lane = lane
         self.route = route
         self.transfers: list[Transfer] = []
+        self.staged: list[tuple[memoryview, memoryview]] = []  # (where to, where from)
         self._ended = 0
 
     def poll(self, polls: int) -> bool:
@@ -73,12 +76,18 @@ class Connection:
         pending.route.seal(pending.lane)
         self.outgoing.remove(pending)
 
-    def receive_payloads(self, owner: Any, serial: int, lane: int, buffers: list[Any]) -> None:
+    def receive_payloads(
+        self, owner: Any, serial: int, lane: int, buffers: list[Any], isolates: bool
+    ) -> None:
+        """A backend cannot give up one peer, which could then write into `out` much later."""
         route = self.coming if serial > self._coming_after else self.backend
         pending = PendingTransfers(owner, lane, route)
         self.incoming.append(pending)
         for buffer in buffers:
             memory = primitives.memory_of(buffer)
+            if isolates and not route.is_shared and type(buffer) is memoryview:
+                pending.staged.append((memory, allocate((len(memory),), BYTE).data))
+                memory = pending.staged[-1][1]
             for piece in transport.pieces(memory):
                 pending.transfers.append(route.irecv(piece, lane))
             self._expect(route, len(memory))
@@ -109,13 +118,19 @@ class Connection:
 
 
 class Hellos:
-    """First contact comes through one any-source receive, however large the world."""
+    """First contact comes through one any-source receive, however large the world.
 
-    def __init__(self, backend: P2PBackend, address: bytes) -> None:
+    A rank that `watches` has a receive for each peer instead, and posts it again after the hello.
+    That one never ends, but raises if the peer dies, which a large transfer may never do.
+    """
+
+    def __init__(self, backend: P2PBackend, address: bytes, watches: bool) -> None:
         self._backend, self._address = backend, address
-        self._buffer = np.empty(HELLO_BYTES, np.uint8).data
-        self.arrival: Transfer | None = None
-        self.unheard = backend.world_size - 1
+        others = [rank for rank in range(backend.world_size) if rank != backend.rank]
+        sources = others if watches or not others else [ANY_SOURCE]
+        self._buffers = {source: np.empty(HELLO_BYTES, np.uint8).data for source in sources}
+        self._unheard = len(others)
+        self.arrivals: dict[int, Transfer | None] = dict.fromkeys(sources)
         self.sending: deque[tuple[int, Transfer]] = deque()  # by the peer's rank
 
     def send(self, connection: Connection, goodbye: Goodbye | None) -> None:
@@ -123,16 +138,18 @@ class Hellos:
         connection.greeted = True
         self.sending.append((connection.rank, connection.backend.isend(frame, HELLO_LANE)))
 
-    def listen(self) -> None:
+    def listen(self, source: int) -> None:
         try:
-            self.arrival = self._backend.irecv(self._buffer, ANY_SOURCE, HELLO_LANE)
+            self.arrivals[source] = self._backend.irecv(self._buffers[source], source, HELLO_LANE)
         except Exception as error:
             raise TransportError(error) from error
 
     def memory(self) -> object:
-        return self._buffer, self.arrival, self.sending
+        return self._buffers, dict(self.arrivals), self.sending
 
-    def take(self) -> memoryview:
-        self.arrival = None
-        self.unheard -= 1
-        return self._buffer
+    def take(self, source: int) -> memoryview:
+        self.arrivals[source] = None
+        self._unheard -= 1
+        if source == ANY_SOURCE and not self._unheard:
+            del self.arrivals[source]
+        return self._buffers[source]

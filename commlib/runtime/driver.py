@@ -12,7 +12,9 @@ from typing import Any
 from commlib import primitives
 from commlib.core.actions import (
     CHECK,
+    DROP,
     FAIL,
+    FAIL_GPU,
     FINISHED,
     GREET,
     LAUNCH,
@@ -24,7 +26,7 @@ from commlib.core.rank import Rank
 from commlib.core.state import DONE, LOST, OPEN, POSTED, Message, Peer
 from commlib.errors import CommError, PeerError, ProtocolError
 from commlib.inprocess import Mailbox, ThreadBackend
-from commlib.protocol import Bytes, P2PBackend, Transfer
+from commlib.protocol import ANY_SOURCE, Bytes, P2PBackend, Transfer
 from commlib.runtime import transport
 from commlib.runtime.connection import (
     SLOWEST_BYTES_PER_SECOND,
@@ -47,7 +49,9 @@ ABANDONED: list[object] = []  # memory that a failed transport may still touch
 
 
 class Driver:
-    def __init__(self, backend: P2PBackend, core: Rank, limit: int, shares: bool) -> None:
+    def __init__(
+        self, backend: P2PBackend, core: Rank, limit: int, shares: bool, watches: bool
+    ) -> None:
         self.gpu: Devices  # which the engine attaches
         self.backend = backend
         self.core = core
@@ -65,7 +69,7 @@ class Driver:
         self.segment = self.neighbours.segment
         self.idle = backend.idle if self.segment is None else self.segment.idle
         self._nudge = self.neighbours.nudge
-        self.hellos = Hellos(backend, self.neighbours.address())
+        self.hellos = Hellos(backend, self.neighbours.address(), watches)
         self._pending = core.actions.pending
         self._unreadable: dict[Peer, ProtocolError] = {}
         self._native_fault: tuple[TransportError, float] | None = None
@@ -115,6 +119,12 @@ class Driver:
         self.commit()
 
     def _notice(self, kind: str, subject: Any) -> None:
+        if kind is DROP:
+            self._drop(*subject)
+            return
+        if kind is FAIL_GPU:
+            self.gpu.abort(subject)
+            return
         if kind is FAIL:
             self.neighbours.give_up()
             self.gpu.abort(subject)
@@ -129,6 +139,19 @@ class Driver:
                 self.deferred[operation] = None
         else:
             self.deferred[operation] = None
+
+    def _drop(self, peer: Peer, farewell: Goodbye | None) -> None:
+        connection = self.connection(peer)
+        try:
+            if farewell is not None and connection.greeted:
+                connection.going.send_frame(control_frame(farewell))
+            elif farewell is not None:
+                self.hellos.send(connection, farewell)
+        except TransportError:
+            pass
+        self.neighbours.forget(peer)
+        connection.outgoing.clear()
+        connection.incoming.clear()
 
     def _perform(self, kind: str, peer: Peer, subject: Any) -> None:
         core, connection = self.core, self.connection(peer)
@@ -145,7 +168,9 @@ class Driver:
         elif kind is RECEIVE_PAYLOADS:
             message, room = subject, subject.room
             envelope = message.envelope
-            connection.receive_payloads(message, envelope.serial, envelope.lane, room.host)
+            connection.receive_payloads(
+                message, envelope.serial, envelope.lane, room.host, core.isolates
+            )
             self._activate(peer)
         elif kind is LAUNCH:
             self.gpu.launch(subject)
@@ -193,11 +218,11 @@ class Driver:
             core.fail(error.shortage(core.rank))
             return
         who = "a peer" if peer is None else f"rank {peer.rank}"
-        death = PeerError(f"{who} died or cannot be reached from rank {core.rank} ({error.detail})")
+        text = f"{who} died or cannot be reached from rank {core.rank} ({error.detail})"
         if peer is None:
-            core.fail(death)
+            core.fail(PeerError(text))
         else:
-            core.lose(peer, death)
+            core.lose(peer, PeerError(text, rank=peer.rank))
             self.neighbours.forget(peer)
 
     def refuse(self, peer: Peer | None, error: ProtocolError) -> None:
@@ -298,6 +323,8 @@ class Driver:
                 break
             self.changing = True
             del connection.incoming[0]
+            for target, source in pending.staged:
+                primitives.copy(target, 0, source, 0, len(source))
             message: Message = pending.owner
             self.core.receiver.part_received(message, True)
             self.commit()
@@ -305,7 +332,7 @@ class Driver:
     def poll_all(self, awaited: Operation | None, hurried: bool, spin: bool = False) -> None:
         """Polls everything. A `hurried` caller leaves finished sends for later."""
         core = self.core
-        if self.hellos.unheard or self.hellos.sending:
+        if self.hellos.arrivals or self.hellos.sending:
             self._poll_hellos()
         elif not hurried and self._nudge is not None:
             self._nudge()
@@ -356,25 +383,28 @@ class Driver:
                 self.commit()
             hellos.sending.popleft()
             self.progress += 1
-        try:
-            while hellos.unheard:
-                if hellos.arrival is None:
-                    self.changing = True
-                    hellos.listen()
-                    self.changing = False
-                assert hellos.arrival is not None
-                if not transport.is_done(hellos.arrival):
-                    return
-                self.changing = True
-                self._read_hello(hellos.take())
-                self.commit()
-            return
-        except TransportError as error:
-            self.blame(None, error)
-        except ProtocolError as error:
-            self.refuse(None, error)
-        hellos.unheard = 0
-        self.commit()
+        for source, arrival in list(hellos.arrivals.items()):
+            try:
+                while source in hellos.arrivals:
+                    if arrival is None:
+                        self.changing = True
+                        hellos.listen(source)
+                        arrival, self.changing = hellos.arrivals[source], False
+                    if arrival is None or not transport.is_done(arrival):
+                        break
+                    self.changing, arrival = True, None
+                    self._read_hello(hellos.take(source))
+                    self.commit()
+                continue
+            except TransportError as error:
+                peer = None if source == ANY_SOURCE else self.core.peer(source)
+                if peer is not None:
+                    self.poll_peer(peer, None, False)  # for what it sent before
+                self.blame(peer, error)
+            except ProtocolError as error:
+                self.refuse(None, error)
+            hellos.arrivals.pop(source, None)
+            self.commit()
 
     def _read_hello(self, data: memoryview) -> None:
         core = self.core
@@ -468,7 +498,7 @@ class Driver:
 
     def stop(self) -> None:
         """Makes sure that nothing calls the transport again."""
-        self.hellos.unheard, self.active, self.natives = 0, [], []
+        self.hellos.arrivals, self.active, self.natives = {}, [], []
         self.hellos.sending, self._nudge = deque(), None
         self.core.unanswered.clear()
         for peer in self.core.peers.values():
@@ -479,7 +509,7 @@ class Driver:
         """Frees the transport, or gives it up if it may still hold anything."""
         core = self.core
         clean = core.failure is None and not core.lost
-        if not clean:
+        if not (clean or getattr(self.backend, "keeps_memory", False)):
             connections = [peer.connection for peer in core.peers.values() if peer.connection]
             memory = [connection.memory() for connection in connections]
             ABANDONED.append((self.hellos.memory(), self.natives, memory))

@@ -3,7 +3,7 @@ cimport cython
 from commlib cimport primitives
 from commlib.primitives cimport Lock
 from commlib.core.rank cimport Rank
-from commlib.core.state cimport Message, Peer
+from commlib.core.state cimport Group, Message, Peer
 from commlib.runtime.driver cimport Driver
 from commlib.runtime.operation cimport Call, Operation, Room
 from commlib.wire.unpacking cimport Destination
@@ -20,7 +20,7 @@ cdef class Engine:
     cdef readonly bint threaded
     cdef readonly Rank core
     cdef readonly Driver driver
-    cdef public bint gpu_in_use, has_raised, handed_over, dozing
+    cdef public bint gpu_in_use, has_natives, has_raised, handed_over, dozing
     cdef public long long closing, calls
     cdef public object background_thread
     cdef readonly dict waiters, claims
@@ -29,7 +29,7 @@ cdef class Engine:
     cdef double _next_parking
     cdef Lock _lock
 
-    cpdef check(self)
+    cpdef check(self, Group group=*)
     cpdef check_thread(self)
     cpdef begin(self)
     cpdef commit(self)

@@ -28,6 +28,7 @@ from commlib.core.state import (
     POSTED,
     QUEUED,
     TRANSFERRING,
+    Group,
     Message,
     Peer,
     State,
@@ -57,15 +58,25 @@ _ONE_AT_A_TIME = Lock()  # a transport that is not thread-safe is so for the who
 
 class Engine:
     def __init__(
-        self, backend: P2PBackend, timeout: float, limit: int, budget: int, shares: bool = False
+        self,
+        backend: P2PBackend,
+        timeout: float,
+        limit: int,
+        budget: int,
+        shares: bool = False,
+        isolates: bool = False,
+        watches: bool = False,
     ) -> None:
         self.gpu: Devices  # see `attach`
         self.backend = backend
         self.rank, self.size = backend.rank, backend.world_size
         self.timeout, self.limit = timeout, limit
         self.threaded: bool = getattr(backend, "thread_safe", True)
-        self.core = Rank(self.rank, self.size, budget, getattr(backend, "pull_from", VAST))
-        self.driver = Driver(backend, self.core, limit, shares)
+        self.core = Rank(
+            self.rank, self.size, budget, getattr(backend, "pull_from", VAST), isolates
+        )
+        self.driver = Driver(backend, self.core, limit, shares, isolates or watches)
+        self.has_natives = True  # false if any rank isolates, as they cannot outlive a member
         self.gpu_in_use = False
         self.has_raised = False  # whether some caller has been given the failure
         self.background_thread = 0  # which is no caller
@@ -88,11 +99,21 @@ class Engine:
     def set_limit(self, limit: int) -> None:
         self.limit = self.driver.limit = limit
 
-    def check(self) -> None:
+    def check(self, group: Group | None = None) -> None:
         failure = self.core.failure
         if failure is not None:
-            self.has_raised = self.has_raised or get_ident() != self.background_thread
-            raise type(failure)(*failure.args)
+            self._raise(failure, group)
+
+    def check_gpu(self, group: Group | None = None) -> None:
+        if (failure := self.gpu_failure()) is not None:
+            self._raise(failure, group)
+
+    def gpu_failure(self) -> CommError | None:
+        return self.core.failure or (self.core.departures.gpu_failure if self.gpu_in_use else None)
+
+    def _raise(self, failure: CommError, group: Group | None) -> None:
+        self.has_raised = self.has_raised or get_ident() != self.background_thread
+        raise (group or self.core.whole).error_like(failure)
 
     def check_thread(self) -> None:
         if not self.threaded and hasattr(self.backend, "check_thread"):
@@ -135,6 +156,16 @@ class Engine:
 
     def fail(self, error: CommError) -> None:
         self.change(self.core.fail, error)
+
+    def fail_gpu(self, error: CommError) -> None:
+        self.change(self.core.isolation.fail_gpu if self.core.isolates else self.core.fail, error)
+
+    def give_up(self, operation: Operation, error: CommError) -> None:
+        """Ends a transfer that has timed out halfway, at the cost of its peer or of everything."""
+        if self.core.isolates and operation.peer not in (None, self.core.own):
+            self.change(self.core.cut_off, operation.peer, str(error).partition("\n")[0])
+        else:
+            self.fail(error)
 
     def unwind(self, call: Call, error: BaseException) -> None:
         for engine in [self, *ENGINES]:  # those that share the lock, before it is released
@@ -247,7 +278,7 @@ class Engine:
             operation.move(TRANSFERRING)
             self.driver.add_native(operation, transfer, nbytes)
         self.commit()
-        self.check()
+        self.check(operation.group)
         return transfer is not None
 
     def wait(self, call: Call, operation: Operation, seconds: float) -> bool:
@@ -276,7 +307,7 @@ class Engine:
             if progress != driver.progress:
                 moved_at, spins = now, 0
             if (late or progress == driver.progress) and not operation.outlasts_failure:
-                self.check()
+                self.check(operation.group)
             if late:
                 break
             spins += 1
@@ -324,7 +355,7 @@ class Engine:
         if self.core.failure is None and polls == self.polls:
             self.driver.poll_all(None, False)
             self.gpu.poll()
-        if self.core.failure is None:
+        if self.gpu_failure() is None:
             self.change_quietly(self._decline_unplaced)
         self._lock.release()
 
@@ -373,7 +404,7 @@ class Engine:
         else:
             host = [allocate((size,), BYTE) for size in sizes]
         room = Room(host)
-        if message.envelope.gpu_sizes:
+        if message.envelope.gpu_sizes and self.gpu_failure() is None:
             self.gpu.make_room(room, message.envelope.gpu_sizes, None, True)
         return room
 

@@ -8,7 +8,7 @@ from weakref import ref
 
 from commlib.arrays.memory import AddressRanges
 from commlib.core.state import DONE, FAILED
-from commlib.errors import CommError, CommTimeout
+from commlib.errors import CommError, CommTimeout, PeerError
 from commlib.interrupts import reraise_interrupt
 from commlib.runtime import receive as receives
 from commlib.runtime import send as sends
@@ -16,7 +16,7 @@ from commlib.runtime.operation import Call, Operation
 from commlib.runtime.receive import Probe, Receive
 from commlib.runtime.requests import Request
 from commlib.runtime.send import Send
-from commlib.runtime.view import HAS_FAILED, NOTHING_TRANSFERRED, GroupView
+from commlib.runtime.view import NOTHING_TRANSFERRED, GroupView
 from commlib.wire import tree
 
 ANY_RANK = object()
@@ -79,7 +79,7 @@ def irecv(call: Call, arguments: tuple[Any, ...]) -> Request:
     request.set_options(out, framework, device)
     request.start(call)
     request.advance(call, not view.engine.threaded)
-    view.engine.check()
+    view.engine.check(view.group)
     return detach(view, request)
 
 
@@ -124,14 +124,18 @@ def sendrecv(call: Call, arguments: tuple[Any, ...]) -> Any:
         send.give_up(call, error)
         receive.give_up(call, error)
         first, newline, rest = str(error).partition("\n")
-        if NOTHING_TRANSFERRED not in first and HAS_FAILED not in first:
+        if NOTHING_TRANSFERRED not in first and view.consequence() not in first:
             first = f"{first.rstrip('. ')}. {send.outcome()} {receive.outcome()}"
-        raise type(error)(first + newline + rest) from None
+        raise _reworded(error, first + newline + rest) from None
     try:
         return receive.deliver(False)
     except CommError as error:
         reraise_interrupt(error)
-        raise type(error)(f"{error} {send.outcome()}") from None
+        raise _reworded(error, f"{error} {send.outcome()}") from None
+
+
+def _reworded(error: CommError, text: str) -> CommError:
+    return PeerError(text, rank=error.rank) if isinstance(error, PeerError) else type(error)(text)
 
 
 def _finish_exchange(call: Call, view: GroupView, both: _Exchange, seconds: float) -> None:
@@ -145,8 +149,11 @@ def _finish_exchange(call: Call, view: GroupView, both: _Exchange, seconds: floa
         deadline = monotonic() + _LAST_CHANCE
         for half in (receive, send):
             if not engine.wait(call, half, max(deadline - monotonic(), 0)):
-                error = view.timeout_error(late or half, seconds, f"{HAS_FAILED} {_so_far(both)}")
-                engine.fail(error)
+                error = view.timeout_error(
+                    late or half, seconds, f"{view.consequence()} {_so_far(both)}"
+                )
+                for unfinished in (each for each in (receive, send) if not each.finished):
+                    engine.give_up(unfinished, error)
                 raise error
     if late is not None and receive.state is not FAILED:
         nothing = send.state is not DONE and receive.state is not DONE

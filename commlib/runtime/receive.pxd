@@ -17,7 +17,7 @@ cdef set _WITHOUT_GPU
 
 cdef class Receive(Operation):
     cdef readonly GroupView view
-    cdef bint from_any, wrote_out
+    cdef bint wrote_out
     cdef public object out, framework, device, streams, avoid, modes
     cdef public Destination agreed
 

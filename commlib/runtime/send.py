@@ -54,7 +54,7 @@ class Send(Operation):
         if not self.finished or self.error is not None:
             if self.error is not None:
                 raise self.error
-            view.engine.check()
+            view.engine.check(self.group)
 
     def advance(self, call: Call, may_block: bool) -> bool:
         packed = self.packed

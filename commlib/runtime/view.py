@@ -64,7 +64,9 @@ class GroupView:
         if self.closed:
             raise UsageError("the communicator is closed")
         if self.engine.core.failure is not None:
-            self.engine.check()
+            self.engine.check(self.group)
+        if self.engine.gpu_in_use and self.engine.core.isolates:
+            self.engine.gpu.check_delivered()
         self.engine.check_thread()
 
     def checked_rank(self, rank: Any, name: str) -> int:
@@ -140,19 +142,25 @@ class GroupView:
         return operation.deliver(False)
 
     def _time_out(self, operation: Operation, seconds: float) -> None:
-        self.engine.check()
+        self.engine.check(self.group)
         withdrawn = self.engine.withdraw(operation, CommTimeout("timed out"))
         if withdrawn:
             raise self.timeout_error(operation, seconds, NOTHING_TRANSFERRED)
         if not operation.finished:
-            error = self.timeout_error(operation, seconds, HAS_FAILED)
-            self.engine.fail(error)
+            error = self.timeout_error(operation, seconds, self.consequence())
+            self.engine.give_up(operation, error)
             raise error
+
+    def consequence(self) -> str:
+        """Says what a timeout in mid-transfer costs."""
+        return "That rank now counts as lost." if self.engine.core.isolates else HAS_FAILED
 
     def check_outcome(self, operation: Operation) -> None:
         """Raises unless the operation is done, and its data is good."""
         if operation.error is not None:
             raise operation.error
         # Host data that has arrived is good whatever has failed since. GPU data may not be.
-        if operation.state is not DONE or (operation.on_gpu and not operation.collected):
-            self.engine.check()
+        if operation.state is not DONE:
+            self.engine.check(self.group)
+        elif operation.on_gpu and not operation.collected:
+            self.engine.check_gpu(self.group)

@@ -6,7 +6,7 @@ import os
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import count
 
@@ -28,9 +28,20 @@ _starts = count()
 
 
 class Opening:
-    """`group` is what `wrap` was given, or what the threads of one process share."""
+    """`group` is what `wrap` was given, or what the threads of one process share.
 
-    def __init__(self, name: str, host: str, settings: Config, here: Launch, group: object) -> None:
+    A child is joined or shrunk. Its start may fail, or be called off, with no harm to the process.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        host: str,
+        settings: Config,
+        here: Launch,
+        group: object,
+        is_child: bool = False,
+    ) -> None:
         registry.check_name(name, "backend")
         registry.check_name(host, "host_backend")
         self.name, self.host, self.settings, self.here = name, host, settings, here
@@ -40,6 +51,9 @@ class Opening:
             env = os.environ
             job_name = env.get("COMMLIB_JOB") or env.get("PMIX_NAMESPACE") or os.getppid()
             self._folder = f"{env.get('TMPDIR', '/tmp')}/commlib-{job_name}-{next(_starts)}"
+        self.hosts: tuple[str, ...] = ()  # each rank's
+        self.called_off: CommError | None = None
+        self._is_child = is_child
         self._session: Session | None = None
         self._job = Job(
             rank=here.rank,
@@ -55,6 +69,7 @@ class Opening:
             watchdog=self._watchdog,
             absent=partial(watchdog.absent, self._folder, here.world_size),
             close=self._close,
+            check=self._check,
         )
 
     def _start_host(self) -> P2PBackend:
@@ -66,10 +81,12 @@ class Opening:
 
     def _all_gather(self, address: bytes) -> list[bytes]:
         plain = Config(timeout=self.settings.timeout, shared_memory=False)
-        with _open(self.host, self._start_host(), plain, None) as comm:
+        with _open(self.host, self._start_host(), plain, None, False) as comm:
             return list(comm.all_gather(address))
 
     def _watchdog(self, what: str) -> AbstractContextManager[None]:
+        if self._is_child:
+            return nullcontext()
         here = self.here
         return watchdog.watching(
             what, here.rank, here.world_size, self.settings.timeout, self._folder
@@ -79,12 +96,29 @@ class Opening:
         if (session := self._session) is not None:
             reporting("as its transport ends", partial(session.close, session.whole, "exited"))
 
+    def call_off(self, error: CommError) -> None:
+        self.called_off = error
+        if self._session is not None:
+            self._session.engine.fail(error)
+
+    def _check(self) -> None:
+        if self.called_off is not None:
+            raise self.called_off
+
     def run(self) -> Communicator:
         with watchdog.roll_call(self._folder, self.here.rank), _naming_shortages(self.here.rank):
             backend = registry.start(self.name, self._job)
-            comm = _open(self.name, backend, self.settings, self._device)
-        self._session = comm._session
+            if self.settings.on_peer_loss == "isolate" and "meeting_host" not in dir(backend):
+                backend.close()
+                carrier = self.host if self.name == "nccl" else self.name
+                raise ConfigError(
+                    f'on_peer_loss="isolate" needs a backend that can outlive a rank, which '
+                    f"{carrier!r} cannot. Use 'torch', as the backend or as nccl's host_backend"
+                )
+            comm = _open(self.name, backend, self.settings, self._device, self._is_child)
+        self._session, comm._session.opening = comm._session, self
         try:
+            self._check()
             self._introduce(comm)
         except BaseException as error:
             comm.__exit__(type(error), error, error.__traceback__)
@@ -98,7 +132,9 @@ class Opening:
         transport = getattr(engine.backend, "gpu", None)
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
         facts = (socket.gethostname(), settings.max_message_bytes, transport is not None, stamp)
-        hosts, limits, have_gpus, stamps = zip(*comm.all_gather(facts))
+        everyone = comm.all_gather((*facts, engine.core.isolates))
+        hosts, limits, have_gpus, stamps, isolating = zip(*everyone)
+        self.hosts, engine.has_natives = hosts, not any(isolating)
         on_this_host = hosts[: comm.rank].count(hosts[comm.rank])
         session.local_rank = on_this_host if local_rank is None else local_rank
         session.gpu.card.choose_by(session.local_rank)
@@ -112,9 +148,19 @@ class Opening:
         session.whole.view.counts = Counts()
 
 
-def _open(name: str, backend: P2PBackend, settings: Config, device: int | None) -> Communicator:
+def opening_of(comm: Communicator) -> Opening:
+    assert isinstance(comm._session.opening, Opening)
+    return comm._session.opening
+
+
+def _open(
+    name: str, backend: P2PBackend, settings: Config, device: int | None, watches: bool
+) -> Communicator:
     limit, budget = Config().max_message_bytes, settings.max_buffered_bytes
-    engine = Engine(backend, settings.timeout, limit, budget, settings.shared_memory)
+    isolates = settings.on_peer_loss == "isolate"
+    engine = Engine(
+        backend, settings.timeout, limit, budget, settings.shared_memory, isolates, watches
+    )
     index = None if device in (HOST, OWN_GPU) else device
     gpu = Gpu(engine, index, device == HOST, settings.on_gpu_failure == "exit")
     session = Session(name, engine, gpu)

@@ -55,8 +55,10 @@ def check_name(name: str, option: str) -> None:
         )
 
 
-def meeting_place(name: str, host: str) -> MeetingPlace:
-    place: MeetingPlace = installed()[name].load().meeting_place(host)
+def meeting_place(*names: str, host: str) -> MeetingPlace:
+    """Asks the first of these backends that has one."""
+    starts = [installed()[name].load() for name in names]
+    place: MeetingPlace = next(s for s in starts if hasattr(s, "meeting_place")).meeting_place(host)
     return place
 
 

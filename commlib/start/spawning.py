@@ -177,7 +177,7 @@ def _be_rank(
     os.setsid()
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
-        server = None if here.rank else registry.meeting_place("torch", _LOOPBACK)
+        server = None if here.rank else registry.meeting_place("torch", host=_LOOPBACK)
         if server is not None:
             pipe.send(("port", server.port))
         port = pipe.recv() if server is None else server.port

@@ -7,14 +7,17 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
-from commlib.communicator import Communicator
+from commlib.communicator import Communicator, Regrouping
 from commlib.config import Config, ConfigSource, resolve
 from commlib.eager import eager
 from commlib.errors import BackendUnavailable, ConfigError
-from commlib.start import launch, registry, watchdog
+from commlib.start import joining, launch, registry, shrinking, watchdog
 from commlib.start.exit_hooks import HOOKS
 from commlib.start.launch import Launch
 from commlib.start.opening import Opening
+
+Regrouping.listen, Regrouping.connect = joining.Reception, joining.connect
+Regrouping.shrink = shrinking.shrink
 
 
 @eager
@@ -54,7 +57,8 @@ def init(
         raise
     if hooked:
         comm._session.on_release = HOOKS.release
-        HOOKS.step = os.environ.get("SLURM_STEP_ID") if here.launcher == "srun" else None
+        if here.launcher == "srun" and settings.on_peer_loss == "fail":
+            HOOKS.step = os.environ.get("SLURM_STEP_ID")
     return comm
 
 

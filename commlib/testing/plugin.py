@@ -26,7 +26,13 @@ _CONTROL = pytest.StashKey[commlib.Communicator]()
 _COMM = pytest.StashKey[commlib.Communicator]()
 _OUTCOMES = pytest.StashKey[list[Outcome]]()
 # Options that only the pytest which the user started should act on.
-_QUIETED = {"xmlpath": None, "usepdb": False, "basetemp": None, "lf": False, "dist": "no"}
+_QUIETED: dict[str, object] = {
+    "xmlpath": None,
+    "usepdb": False,
+    "basetemp": None,
+    "lf": False,
+    "dist": "no",
+}
 _QUIETED |= {"maxfail": 0}
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from struct import Struct, pack
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -15,7 +15,7 @@ from commlib.protocol import LANES
 from commlib.wire.layout import VAST
 from commlib.wire.scalars import DECODE_ERRORS, encode, unreadable
 
-VERSION = 4
+VERSION = 5
 FRAME_BYTES = 256 << 10  # the rest of a longer frame travels on the overflow lane
 HELLO_BYTES = 32 << 10
 MAX_REASON = 4000  # characters, so that a goodbye always fits in a hello
@@ -72,6 +72,7 @@ class Goodbye(Control, tag=2):
     reason: str
     failed: bool
     collectives: Count = 0  # finished in the whole communicator
+    blames: Count | None = None  # the rank whose fault a failure is
 
 
 class Stamp(Control, tag=3):
@@ -114,12 +115,51 @@ class Switch(Control, tag=8):
     serial: Count
 
 
-AnyControl = Credit | Leave | Goodbye | Stamp | RollCall | Pull | Ask
+class Broken(Control, tag=9):
+    """A group's collectives cannot finish, from the one of this number on."""
+
+    group: GroupId
+    first: Count
+    reason: str
+    blames: Count | None
+
+
+class Roster(msgspec.Struct, array_like=True, frozen=True):
+    """The members of a shrunk communicator, and where the first of them has them meet."""
+
+    members: Annotated[tuple[Count, ...], msgspec.Meta(min_length=1)]
+    host: str
+    port: Count
+    attempt: Count
+
+
+class Vote(msgspec.Struct, array_like=True):
+    kind: Literal["beat", "resign", "report", "invite", "built", "propose", "accept", "decide"]
+    roster: Roster | None = None
+    ballot: int = -1
+    failure: str | None = None
+
+
+class Shrink(Control, tag=10):
+    """A step in a group's election of this number."""
+
+    group: GroupId
+    election: Count
+    vote: Vote
+
+
+AnyControl = Credit | Leave | Goodbye | Stamp | RollCall | Pull | Ask | Broken | Shrink
 _decode_control = msgspec.msgpack.Decoder(AnyControl | Attached | Switch).decode
 
 
 def key_of(group: int, tag: int) -> Key:
     return group << _TAG_BITS | tag if group else tag
+
+
+def collective_of(key: Key) -> int:
+    """Gives the number of the collective whose messages have this key, or -1."""
+    tag = key - key_of(group_of(key), 0)
+    return tag - MAX_TAG - 1 if MAX_TAG < tag < OPEN_CHANNEL_TAG else -1
 
 
 def group_of(key: Key) -> int:

@@ -1,19 +1,16 @@
 """Two hosts, as network namespaces joined by a virtual cable: working, and then with it cut."""
 
-import os
-import shutil
-import subprocess
 import sys
 import time
 
 import jobs
 import pytest
+from namespaces import ADDRESSES, hosts, ip  # noqa: F401
 
 from commlib.start import mpirun
 
 pytestmark = pytest.mark.job
 
-ADDRESSES = ["10.77.0.1", "10.77.0.2"]
 SCRIPT = """
     import sys, time
     from pathlib import Path
@@ -36,45 +33,7 @@ SCRIPT = """
 """
 
 
-def ip(*arguments):
-    return subprocess.run(["ip", *arguments], check=True, capture_output=True, text=True).stdout
-
-
-@pytest.fixture
-def hosts():
-    names = [f"commlib-{os.getpid()}-{side}" for side in "ab"]
-    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]]).returncode:
-        pytest.skip("needs the ip command, and the right to make network namespaces")
-    try:
-        ip("netns", "add", names[1])
-        ip(
-            "-n",
-            names[0],
-            "link",
-            "add",
-            "cable",
-            "type",
-            "veth",
-            "peer",
-            "cable",
-            "netns",
-            names[1],
-        )
-        for name, address in zip(names, ADDRESSES):
-            ip("-n", name, "addr", "add", f"{address}/24", "dev", "cable")
-            ip("-n", name, "link", "set", "cable", "up")
-            ip("-n", name, "link", "set", "lo", "up")
-        end = time.monotonic() + 10  # UCX passes over a device that has no carrier yet
-        while not all("state UP" in ip("-n", name, "link", "show", "cable") for name in names):
-            assert time.monotonic() < end
-            time.sleep(0.05)
-        yield names
-    finally:
-        for name in names:
-            subprocess.run(["ip", "netns", "del", name])
-
-
-def start(backend, hosts, arguments):
+def start(backend, hosts, arguments):  # noqa: F811
     inside = [["ip", "netns", "exec", host, sys.executable, *arguments] for host in hosts]
     if backend == "torch":
         env = {"WORLD_SIZE": "2", "MASTER_ADDR": ADDRESSES[0], "MASTER_PORT": "29500"}
@@ -90,7 +49,7 @@ def start(backend, hosts, arguments):
 
 
 @pytest.mark.parametrize("backend", ["mpi", "torch"])
-def test_working_and_then_cut(backend, hosts, tmp_path):
+def test_working_and_then_cut(backend, hosts, tmp_path):  # noqa: F811
     processes = start(backend, hosts, [jobs.script(tmp_path, SCRIPT), backend, tmp_path])
     try:
         end = time.monotonic() + 90

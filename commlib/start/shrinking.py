@@ -1,0 +1,136 @@
+"""`shrink`: runs the survivors' election, and builds what it invites."""
+
+from __future__ import annotations
+
+from time import monotonic
+from typing import Any
+
+from commlib.communicator import Communicator
+from commlib.core.election import Election
+from commlib.errors import PeerError, UsageError
+from commlib.protocol import MeetingPlace
+from commlib.runtime.guard import guarded
+from commlib.runtime.operation import Call
+from commlib.runtime.view import integer
+from commlib.start import registry
+from commlib.start.attempt import Attempt
+from commlib.start.opening import opening_of
+from commlib.wire.frames import Roster, Shrink, fitted
+
+_LEAST_BUILD_SECONDS = 30.0
+
+
+def shrink(comm: Communicator, min_size: Any, timeout: Any) -> Communicator:
+    view = comm._view
+    if not view.engine.core.isolates:
+        raise UsageError('shrink needs a communicator with on_peer_loss="isolate"')
+    quorum = view.size // 2 + 1 if min_size is None else integer(min_size, "min_size")
+    if not 1 <= quorum <= view.size:
+        raise UsageError(f"min_size must be from 1 to {view.size}, not {quorum}")
+    seconds = view.seconds(timeout)
+    view.engine.has_raised = True  # whoever shrinks knows that GPU transfers have failed
+    view.check()
+    shrinking = _Shrinking(comm, quorum, seconds)
+    try:
+        shrunk = guarded(shrinking.run, None)
+    finally:
+        shrinking.end()
+    return shrunk
+
+
+class _Shrinking:
+    def __init__(self, comm: Communicator, quorum: int, seconds: float) -> None:
+        self._comm, self._view, self._seconds, self._quorum = comm, comm._view, seconds, quorum
+        self._engine, self._group = comm._view.engine, comm._view.group
+        self._opening = opening_of(comm)
+        self._number = self._group.elections
+        self._group.elections += 1
+        self._election = Election(comm.rank, comm.world_size, quorum, seconds, monotonic())
+        self._attempts: dict[Roster, Attempt] = {}  # a later leader may choose any that was built
+        self._building: tuple[Roster, float] | None = None
+        self._places: dict[int, MeetingPlace] = {}
+
+    def run(self, call: Call, _: None) -> Communicator:
+        view, election, core = self._view, self._election, self._engine.core
+        first, reason = self._group.collectives_started, f"rank {view.rank} called shrink"
+        self._engine.change(core.isolation.break_group, self._group, first, reason, None)
+        while not election.is_over:
+            election.tick(monotonic())
+            view.wait_until(call, self._step, min(self._seconds / 8, 1))
+        roster = election.decided
+        if roster is None:
+            raise PeerError(f"rank {view.rank}: shrink failed, as {election.refusal}")
+        self._engine.change(self._trade)
+        if view.rank not in roster.members or len(roster.members) < self._quorum:
+            text = f"rank {view.rank} is left out, as the others went on as ranks"
+            raise PeerError(f"{text} {list(roster.members)}")
+        for rank in set(range(view.size)) - set(roster.members):
+            if view.departure(peer := core.peer(view.members[rank])) is None:
+                self._engine.change(core.cut_off, peer, "shrink left it out")
+        shrunk = self._attempts.pop(roster).comm
+        assert shrunk is not None
+        shrunk.previous_ranks = list(roster.members)
+        return self._comm._adopt(shrunk)
+
+    def end(self) -> None:
+        self._election.resign("it was interrupted")
+        self._engine.change(self._trade)
+        for attempt in self._attempts.values():
+            attempt.call_off("shrink chose other members")
+
+    def _step(self) -> bool:
+        election = self._election
+        self._engine.change_quietly(self._trade)
+        if election.needs_place and not election.is_over:
+            host = self._engine.backend.meeting_host  # type: ignore[attr-defined]
+            place = registry.meeting_place(self._opening.name, self._opening.host, host=host)
+            self._places[place.port] = place
+            election.invite(host, place.port)
+        if (roster := election.invited) is not None:
+            election.invited = None
+            self._build(roster)
+        if self._building is not None:
+            self._report(*self._building)
+        self._engine.change_quietly(self._trade)
+        return election.is_over
+
+    def _trade(self) -> None:
+        """Hands the election what has come, and sends what it has to say."""
+        core, group, election = self._engine.core, self._group, self._election
+        for _ in range(len(core.votes)):
+            rank, step = entry = core.votes.popleft()
+            if step.group != group.id or step.election > self._number:
+                core.votes.append(entry)
+            elif step.election == self._number:
+                election.hear(group.rank_of(rank), step.vote)
+        left = core.departures.gone.keys() | core.departures.notices.get(group.id, {}).keys()
+        election.suspect(*[group.rank_of(rank) for rank in left if rank in group.members])
+        while election.outbox:
+            rank, vote = election.outbox.pop(0)
+            if rank == group.rank:
+                election.hear(rank, vote)
+            else:
+                peer = core.contact(group.members[rank])
+                core.actions.tell(peer, Shrink(group.id, self._number, vote))
+
+    def _build(self, roster: Roster) -> None:
+        if self._building is not None:
+            self._attempts.pop(self._building[0]).call_off("shrink has begun anew")
+        opening, members = self._opening, roster.members
+        rank = members.index(self._view.rank)
+        self._attempts[roster] = Attempt(
+            self._comm._session,
+            (opening.name, opening.host),
+            opening.settings,
+            (rank, len(members)),
+            (roster.host, roster.port),
+            None if rank else self._places[roster.port],
+        )
+        self._building = roster, monotonic() + max(self._seconds, _LEAST_BUILD_SECONDS)
+
+    def _report(self, roster: Roster, deadline: float) -> None:
+        attempt = self._attempts[roster]
+        if attempt.is_over or monotonic() > deadline:
+            self._building = None
+            failure = None if attempt.comm else fitted(str(attempt.error or "it timed out"))
+            self._election.built(roster, failure)
