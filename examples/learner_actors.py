@@ -1,14 +1,18 @@
 """A learner sends its weights in place to actors, and takes rollouts from whichever is ready.
 
+    commlib run -n 3 --keep-going examples/learner_actors.py --isolate
     mpirun -n 3 python examples/learner_actors.py
 
 Rank 0 learns, by REINFORCE, to walk to the end of a corridor. The other ranks do the walking.
 Their rollouts differ in length, and a slow actor holds nobody up.
+With --isolate, neither does a dead one: try `kill -9` on an actor.
 """
 
 import argparse
+import os
 import sys
 from collections import Counter
+from contextlib import suppress
 
 import torch
 from torch import nn
@@ -57,19 +61,36 @@ def learn(comm, policy, updates):
     """Gives (actor, the rollout's length, loss) for each update."""
     learner, history = Learner(policy), []
     weights = policy.state_dict()  # views of the parameters, so always the latest
-    for actor in range(1, comm.world_size):
-        comm.send(True, dst=actor)  # whether to go on
-        comm.send(weights, dst=actor)
-    for update in range(updates + comm.world_size - 1):  # each actor ends with a spare rollout
-        actor, rollout = comm.recv_any(device=comm.device)
-        comm.send(update < updates, dst=actor)
-        if update < updates:
+    actors = set(range(1, comm.world_size))
+
+    def tell(actor, go_on):
+        with suppress(commlib.PeerError):  # `recv_any` reports the loss too
+            comm.send(go_on, dst=actor)
+            if go_on:
+                comm.send(weights, dst=actor)
+
+    for actor in actors:
+        tell(actor, True)
+    while actors:
+        try:
+            actor, rollout = comm.recv_any(device=comm.device)
+        except commlib.PeerError as error:
+            if error.rank not in actors or actors == {error.rank} and len(history) < updates:
+                raise
+            print(f"Actor {error.rank} is lost; going on without it.")
+            actors.remove(error.rank)
+            continue
+        go_on = len(history) < updates  # each actor ends with a spare rollout
+        if go_on:
             history.append((actor, len(rollout["places"]), learner.update(rollout)))
-            comm.send(weights, dst=actor)
+        else:
+            actors.discard(actor)
+        tell(actor, go_on)
     return history
 
 
 def act(comm, policy):
+    print(f"Actor {comm.rank} is process {os.getpid()}.", flush=True)
     generator = torch.Generator().manual_seed(comm.rank)
     while comm.recv(src=LEARNER):
         comm.recv(src=LEARNER, out=policy.state_dict())  # straight into the parameters
@@ -94,7 +115,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--updates", type=int, default=200)
     parser.add_argument("--config", help="a TOML, JSON or YAML file of commlib's options")
+    parser.add_argument("--isolate", action="store_true", help="outlive lost actors")
     args = parser.parse_args()
-    with commlib.init(config=args.config) as comm:
+    with commlib.init(config=args.config, on_peer_loss="isolate" if args.isolate else None) as comm:
         problem = main(comm, args.updates)
     sys.exit(problem)

@@ -175,7 +175,7 @@ class Sender:
         for send in list(peer.sending.values()):
             on_host = send.parts > (send.slot is not None and send.slot.owner is not None)
             if on_host or send in lost_on_gpu:
-                self._not_received(send, reason)
+                self.not_received(send, reason)
             if send in lost_on_gpu:
                 self.part_sent(send, False)
             if on_host and send.lane == PULL_LANE and send not in peer.pulled:
@@ -185,13 +185,13 @@ class Sender:
         for flow in [peer.flow, *peer.channel_flows.values()]:
             for send in list(flow.backlog):
                 self._unqueue(send, flow)
-                self._not_received(send, reason)
+                self.not_received(send, reason)
 
     def forget(self, peer: Peer, reason: str) -> None:
         """Fails every send to a lost peer."""
         self._fail_queued(peer, reason)
         for send in peer.sending.values():
-            self._not_received(send, reason)
+            self.not_received(send, reason)
             on_gpu = send.slot is not None and send.slot.owner is not None
             self._unpulled -= send.parts > on_gpu and send.lane != _PULL_LANE
             if send.slot is not None:
@@ -212,7 +212,7 @@ class Sender:
                     self._actions.finish(send, FAILED, send.group.error_like(error))
                 self.part_sent(send, False)
 
-    def _not_received(self, send: Request, reason: str) -> None:
+    def not_received(self, send: Request, reason: str) -> None:
         if not send.finished and send.peer is not None:
             error = blaming(send, send.peer, f"the message was not received, as {reason}")
             self._actions.finish(send, FAILED, error)

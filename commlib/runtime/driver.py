@@ -93,11 +93,14 @@ class Driver:
             position += 1
             if peer is None or kind is CHECK:
                 self._notice(kind, subject)
-            elif peer.state is not LOST:
+                continue
+            if peer.state is not LOST:
                 try:
                     self._perform(kind, peer, subject)
                 except TransportError as error:
                     self.blame(peer, error)
+            if peer.state is LOST and kind is SEND_FRAME and peer.goodbye is not None:
+                self.core.sender.not_received(subject, peer.goodbye.reason)
         if position:
             pending.clear()
         self.progress += 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 
 from commlib.communicator import Communicator
 from commlib.config import Config
@@ -11,6 +12,8 @@ from commlib.protocol import MeetingPlace
 from commlib.session import Session
 from commlib.start.launch import Launch
 from commlib.start.opening import Opening
+
+_NOTICE_SECONDS = 0.5  # for the other ranks to call their attempts off too
 
 
 class Attempt:
@@ -52,10 +55,14 @@ class Attempt:
     def call_off(self, why: str) -> None:
         with self._lock:
             self._opening.call_off(error := PeerError(why))
+        threading.Thread(target=self._clean_up, args=[error, self.comm], daemon=True).start()
+
+    def _clean_up(self, error: PeerError, comm: Communicator | None) -> None:
+        if comm is not None:
+            _abort(comm, error)
+        time.sleep(_NOTICE_SECONDS)
         if self._place is not None:
-            self._place.close()
-        if self.comm is not None:  # which takes a second, if a member is frozen
-            threading.Thread(target=_abort, args=(self.comm, error), daemon=True).start()
+            self._place.close()  # which frees the ranks that wait inside gloo, though noisily
 
 
 def _abort(comm: Communicator, error: Exception) -> None:

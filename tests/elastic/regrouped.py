@@ -21,5 +21,4 @@ def comm(_commlib_world):
     shrinks, world = os.environ["REGROUP"] == "shrunk", _commlib_world
     policy = "isolate" if shrinks else "fail"
     with commlib.init(world.backend, on_peer_loss=policy, **world.options) as parent:
-        with parent.shrink() if shrinks else joined(parent) as child:
-            yield child
+        yield parent.shrink() if shrinks else joined(parent)

@@ -25,7 +25,8 @@ JOB = """
         time.sleep(float(delay))
         both = comm.listen(address).accept() if role == "listen" else comm.connect(address)
         total = both.all_reduce(np.full(500_000, both.rank))
-        sys.stdout.write(f"{both.rank} {both.remote_ranks} {total[-1]} {both.all_gather(comm.backend)}\\n")
+        backends = both.all_gather(comm.backend)
+        sys.stdout.write(f"{both.rank} {both.remote_ranks} {total[-1]} {backends}\\n")
 """
 
 

@@ -1,9 +1,12 @@
 """on_peer_loss="isolate", and shrink."""
 
 import os
+import re
+import signal
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import jobs
 import numpy as np
@@ -81,11 +84,30 @@ def test_transfers_that_a_loss_cuts_short_fail_and_the_rest_keep_their_order(com
     assert comm.sendrecv(big, 1 - comm.rank, 1 - comm.rank).all()
 
 
+@pytest.mark.ranks(2, backends=["local"], on_peer_loss="isolate")
+def test_a_send_that_is_the_first_to_find_its_peer_gone_fails(comm):
+    def refuse(*_):
+        raise ConnectionError("the cause")
+
+    comm.barrier()
+    if comm.rank == 0:
+        mailbox = comm._view.engine.backend._mailboxes[1]
+        sends, mailbox.sends = mailbox.sends, SimpleNamespace(setdefault=refuse)
+        blames(1, comm.send, "small", 1, timeout=5)
+        mailbox.sends = sends
+    else:
+        time.sleep(0.5)
+        crash(comm)
+
+
 @pytest.mark.ranks(3, **isolated)
 def test_shrink_after_a_timeout_keeps_a_late_rank_or_leaves_it_out(comm):
     if comm.rank < 2:
         with pytest.raises(commlib.CommError, match="all_reduce timed out"):
             comm.all_reduce(np.ones(100_000), timeout=0.2)
+        comm.send("now", 2)
+    else:
+        comm.recv(0), comm.recv(1)
     same = comm.shrink()
     assert same.all_gather(comm.rank) == [0, 1, 2] and not comm.lost
     if comm.rank < 2:
@@ -140,7 +162,6 @@ def test_a_loss_fails_every_gpu_transfer_until_shrink(comm):
     x, peer = cupy.ones(100_000), 1 - comm.rank
     assert comm.all_reduce(x).get()[0] == 3
     unclaimed = comm.isend(x, peer, tag=3) if comm.rank < 2 else None
-    cupy.cuda.Device().synchronize()
     comm.barrier()
     if comm.rank == 2:
         return crash(comm)
@@ -167,3 +188,24 @@ def test_keep_going_leaves_the_survivors_running(tmp_path):
     result = jobs.run([*command, jobs.script(tmp_path, source)])
     assert result.code == 1 and result.output.count("left: 2") == 2, result.output
     assert "rank 0 failed first" in result.output
+
+
+def run_example(ranks, name, *arguments):
+    command = [sys.executable, "-m", "commlib", "run", "-n", ranks, "--keep-going"]
+    return jobs.start([*command, jobs.ROOT / "examples" / name, *arguments])
+
+
+@pytest.mark.job
+def test_training_loses_rank_0_and_takes_a_replacement():
+    output = jobs.finish(run_example(4, "elastic_training.py", "--victim", 0)).output
+    assert re.findall(r"(\d) ranks at step", output) == ["4", "3", "4"], output
+    assert float(re.search(r"4 ranks end with equal weights, (\S+) from", output)[1]) < 1e-6
+
+
+@pytest.mark.job
+def test_a_learner_outlives_an_actor():
+    job = run_example(3, "learner_actors.py", "--isolate", "--updates", 1000)
+    found = next(filter(None, (re.search(r"Actor 1 is process (\d+)", line) for line in job.stdout)))
+    os.kill(int(found[1]), signal.SIGKILL)
+    output = jobs.finish(job).output
+    assert "Actor 1 is lost" in output and "at last; the best is 6" in output, output
