@@ -20,3 +20,8 @@ python benchmarks/growth.py
 python benchmarks/scaling.py
 OMP_NUM_THREADS=1 "${COMMLIB_MPIRUN:-mpirun}" -n 2 python benchmarks/pipeline.py
 OMP_NUM_THREADS=1 "${COMMLIB_MPIRUN:-mpirun}" -n 2 python benchmarks/costs.py
+for scale in 1 10; do
+    OMP_NUM_THREADS=1 "${COMMLIB_MPIRUN:-mpirun}" -n 4 python benchmarks/reshard.py --scale $scale
+done
+python benchmarks/reshard.py --planner
+OMP_NUM_THREADS=1 python benchmarks/elastic.py

@@ -17,6 +17,7 @@ from commlib.errors import (
 )
 from commlib.objects.classes import register
 from commlib.protocol import P2PBackend
+from commlib.reshard.part import Part
 from commlib.runtime.requests import Request, wait_all, wait_any
 from commlib.start.spawning import spawn
 from commlib.start.startup import init, wrap
@@ -33,6 +34,7 @@ __all__ = [
     "Mesh",
     "MismatchError",
     "P2PBackend",
+    "Part",
     "PeerError",
     "ProtocolError",
     "RecvChannel",

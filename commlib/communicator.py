@@ -20,6 +20,7 @@ from commlib.collectives.reductions import Reduce
 from commlib.collectives.task import Shared
 from commlib.eager import eager
 from commlib.errors import UsageError
+from commlib.reshard import call as resharding
 from commlib.runtime import messages
 from commlib.runtime.guard import guarded
 from commlib.runtime.messages import ANY_RANK
@@ -327,6 +328,24 @@ class Communicator:
             "reduce_scatter", name, timeout, lambda: ReduceScatter(self._shared, x, op, dim)
         )
 
+    def reshard(
+        self,
+        obj: Any = None,
+        *,
+        out: Any = None,
+        cast: bool = False,
+        check: bool = True,
+        name: str | None = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """Fills the parts of arrays that `out` wants from those that any rank's `obj` has.
+
+        Leaves match by path, and are DTensors, JAX arrays, `Part`s, lists of those `Part`s, or
+        whole arrays. With `cast=True` on every rank, floats arrive in `out`'s dtype. `check=False`
+        skips the comparison of arrays that several ranks offer. It returns `out`.
+        """
+        return guarded(resharding.run, (self._shared, obj, out, cast, check, name, timeout))
+
     def split(
         self,
         color: int | str | None,
@@ -404,8 +423,11 @@ class Communicator:
     def _dependants(self) -> dict[object, Callable[[BaseException | None], None]]:
         return self._session.dependants.setdefault(self._shared, {})
 
-    def _adopt(self, child: Communicator) -> Communicator:
+    def _adopt(self, child: Communicator, ranks: Mapping[int, int]) -> Communicator:
+        """`ranks` gives the number here of each of the child's ranks that has one."""
         session, dependants = child._session, self._dependants()
+        session.parent = self._session
+        session.ranks_in_parent = {new: self._view.members[old] for new, old in ranks.items()}
         dependants[session] = lambda error: session.close(session.whole, error=error)
         session.on_release = lambda failed: dependants.pop(session, None)
         return child

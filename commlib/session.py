@@ -53,6 +53,8 @@ class Session:
         self.opening: object = None  # how it was started, which `start/` knows
         # What closes with each group: listeners, and joined or shrunk communicators.
         self.dependants: dict[Shared, dict[object, Callable[[BaseException | None], None]]] = {}
+        self.parent: Session | None = None  # of a joined or shrunk one
+        self.ranks_in_parent: dict[int, int] = {}
         self.dropped: list[Shared] = []  # sub-groups that the program can no longer reach
         self._groups: dict[int, Shared] = {}
         self._lock = threading.RLock()
@@ -68,6 +70,14 @@ class Session:
         group = self.engine.change(self.engine.core.add_group, number, members)
         self._groups[number] = Shared(GroupView(self.engine, group, self.trace, self.whole.view))
         return self._groups[number]
+
+    def give_up(self, rank: int, why: str) -> None:
+        """Gives up a silent rank, in the parents too, whose close would wait for it."""
+        core = self.engine.core
+        if core.isolates and core.failure is None:
+            self.engine.change(lambda: core.cut_off(core.peer(rank), why))
+        if self.parent is not None and rank in self.ranks_in_parent:
+            self.parent.give_up(self.ranks_in_parent[rank], why)
 
     def close_dropped(self) -> None:
         """A finalizer may run inside any call, so it only lists the group for this."""

@@ -75,7 +75,7 @@ def learn(comm, policy, updates):
         try:
             actor, rollout = comm.recv_any(device=comm.device)
         except commlib.PeerError as error:
-            if error.rank not in actors or actors == {error.rank} and len(history) < updates:
+            if error.rank not in actors or (actors == {error.rank} and len(history) < updates):
                 raise
             print(f"Actor {error.rank} is lost; going on without it.")
             actors.remove(error.rank)

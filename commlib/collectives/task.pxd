@@ -14,7 +14,7 @@ cdef long long _MAX_TAG, _VAST
 
 cdef class Shared:
     cdef readonly GroupView view
-    cdef readonly dict plans
+    cdef readonly dict plans, reshard_plans
     cdef public object host
     cdef public bint host_opened
 
@@ -33,8 +33,8 @@ cdef class Task(Operation):
 
     cdef Task set_up_task(self, Shared shared, str name, collective, bint blocking, label)
     cpdef Peer peer_at(self, Py_ssize_t rank)
-    cpdef Operation send(self, obj, Py_ssize_t dst)
-    cpdef Operation receive(self, Py_ssize_t src, out=*)
+    cpdef Operation send(self, obj, Py_ssize_t dst, long long tag=*)
+    cpdef Operation receive(self, Py_ssize_t src, out=*, long long tag=*)
     cpdef list trade(self, bytes data, Py_ssize_t dst, Py_ssize_t src)
     @cython.locals(engine=Engine)
     cpdef bint advance(self, Call call, bint may_block)

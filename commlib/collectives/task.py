@@ -66,6 +66,7 @@ class Shared:
     def __init__(self, view: GroupView) -> None:
         self.view = view
         self.plans: dict[Any, Any] = {}
+        self.reshard_plans: dict[bytes, Any] = {}
         self.host: HostCollectives | None = None
         self.host_opened = view.size == 1 or not hasattr(view.engine.backend, "open_collectives")
 
@@ -73,6 +74,7 @@ class Shared:
         engine = self.view.engine
         host, self.host = self.host, None
         self.plans.clear()
+        self.reshard_plans.clear()
         if self.view.tasks and not getattr(engine.backend, "keeps_memory", False):
             ABANDONED.append(list(self.view.tasks))
         if host is not None:
@@ -146,17 +148,30 @@ class Task(Operation):
     def peer_at(self, rank: int) -> Peer:
         return self.view.peer(rank % self.size, "rank")
 
-    def send(self, obj: Any, dst: int) -> Operation:
-        send = sends.new_send(self.view, self.name, self.peer_at(dst), self.tag, False)
-        send.load(packing.pack(tree.flatten(obj), _VAST))
+    def send(self, obj: Any, dst: int, tag: int = 0) -> Operation:
+        send = sends.new_send(self.view, self.name, self.peer_at(dst), tag or self.tag, False)
+        flat = tree.flatten(obj)
+        if flat.on_gpu:
+            send.pack(flat)
+        else:
+            send.load(packing.pack(flat, _VAST))
         self.view.engine.submit(send)
         return self._noted(send)
 
-    def receive(self, src: int, out: Any = None) -> Operation:
-        receive = receives.new_receive(self.view, self.name, self.peer_at(src), self.tag, False)
+    def receive(self, src: int, out: Any = None, tag: int = 0) -> Operation:
+        view = self.view
+        receive = receives.new_receive(view, self.name, self.peer_at(src), tag or self.tag, False)
         receive.out = out
-        self.view.engine.post(receive)
+        if self.on_gpu:
+            receive.streams = view.engine.gpu.receive_streams(view.choice, self.name, True)
+        view.engine.post(receive)
         return self._noted(receive)
+
+    def collect(self, operation: Operation) -> Any:
+        """Gives the result of an operation that has ended without being yielded."""
+        result = self._result_of(operation)
+        operation.release()
+        return result
 
     def _noted(self, operation: Operation) -> Operation:
         if self._started is not None:

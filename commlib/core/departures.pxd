@@ -7,7 +7,7 @@ from commlib.core.state cimport Group, Peer
 cdef class Departures:
     cdef object _own
     cdef readonly dict gone, notices, closing, broken
-    cdef readonly set lost
+    cdef readonly set lost, given_up
     cdef public object gpu_failure
     cdef set _closed
 

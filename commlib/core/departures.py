@@ -17,6 +17,7 @@ class Departures:
         self.closing: dict[int, set[int]] = {}
         self._closed: set[int] = set()
         self.lost: set[int] = set()  # the ranks that have died or raised, or were given up
+        self.given_up: set[int] = set()  # those of them that may be alive, though silent
         self.broken: dict[int, Broken] = {}  # by group
         self.gpu_failure: CommError | None = None  # which leaves the host's transfers working
 

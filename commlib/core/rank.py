@@ -242,6 +242,7 @@ class Rank:
     def cut_off(self, peer: Peer, why: str) -> None:
         """Gives up a peer that may be alive, and tells it so."""
         reason = fitted(f"rank {self.rank} gave up rank {peer.rank}: {why}")
+        self.departures.given_up.add(peer.rank)
         has_said_goodbye = peer.state in (CLOSING, CLOSED)
         self.lose(
             peer,

@@ -103,7 +103,9 @@ class _Join:
         self.hang_up(True)
         assert attempt.comm is not None
         attempt.comm.remote_ranks = range(comm.world_size, size) if is_first else range(others)
-        return comm._adopt(attempt.comm)
+        return comm._adopt(
+            attempt.comm, {seat[0] - comm.rank + r: r for r in range(comm.world_size)}
+        )
 
     def _state(self, attempt: Attempt, end: float) -> bool | str:
         if isinstance(attempt.error, ConfigError | BackendUnavailable):

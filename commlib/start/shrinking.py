@@ -65,12 +65,13 @@ class _Shrinking:
             text = f"rank {view.rank} is left out, as the others went on as ranks"
             raise PeerError(f"{text} {list(roster.members)}")
         for rank in set(range(view.size)) - set(roster.members):
-            if view.departure(peer := core.peer(view.members[rank])) is None:
-                self._engine.change(core.cut_off, peer, "shrink left it out")
+            peer = self._engine.change(core.peer, view.members[rank])
+            if view.departure(peer) is None or peer.rank in core.departures.given_up:
+                self._comm._session.give_up(peer.rank, "shrink left it out")
         shrunk = self._attempts.pop(roster).comm
         assert shrunk is not None
         shrunk.previous_ranks = list(roster.members)
-        return self._comm._adopt(shrunk)
+        return self._comm._adopt(shrunk, dict(enumerate(roster.members)))
 
     def end(self) -> None:
         self._election.resign("it was interrupted")

@@ -32,7 +32,7 @@ def children_of(node: Branch, value: Any) -> Any:
         return _values(node, value)
     if isinstance(node, ClassNode):
         recipe, parts, _ = _parts(node, value)
-        if not isinstance(recipe, Record) and _memory(parts) != _memory(_parts(node, value)[1]):
+        if not isinstance(recipe, Record) and memory_in(parts) != memory_in(_parts(node, value)[1]):
             raise Unfit(
                 f"is a {type(value).__name__}, which gives out copies of its arrays, so filling "
                 "them would not change it",
@@ -98,7 +98,7 @@ def _parts(node: ClassNode, value: Any) -> tuple[Recipe, list[Any], own.Maker]:
     return recipe, parts, maker
 
 
-def _memory(parts: list[Any]) -> list[Any]:
+def memory_in(parts: list[Any]) -> list[Any]:
     found = [(adapter_for(leaf), leaf) for leaf in leaves(parts)]
     return [
         adapter.identity(leaf)

@@ -111,7 +111,8 @@ def test_shrink_after_a_timeout_keeps_a_late_rank_or_leaves_it_out(comm):
     same = comm.shrink()
     assert same.all_gather(comm.rank) == [0, 1, 2] and not comm.lost
     if comm.rank < 2:
-        assert same.shrink(timeout=1).all_gather(comm.rank) == [0, 1] and same.lost == {2}
+        assert same.shrink(timeout=1).all_gather(comm.rank) == [0, 1]
+        assert same.lost == comm.lost == {2}
         return
     while len(same.lost) < 2:
         time.sleep(0.01)
@@ -205,7 +206,9 @@ def test_training_loses_rank_0_and_takes_a_replacement():
 @pytest.mark.job
 def test_a_learner_outlives_an_actor():
     job = run_example(3, "learner_actors.py", "--isolate", "--updates", 1000)
-    found = next(filter(None, (re.search(r"Actor 1 is process (\d+)", line) for line in job.stdout)))
+    found = next(
+        filter(None, (re.search(r"Actor 1 is process (\d+)", line) for line in job.stdout))
+    )
     os.kill(int(found[1]), signal.SIGKILL)
     output = jobs.finish(job).output
     assert "Actor 1 is lost" in output and "at last; the best is 6" in output, output

@@ -44,7 +44,7 @@ def trainer(rank, address, over):
             time.sleep(2)
             growth = holdings() - level
         print(f"served {served}, longest stall {longest:.1f} s, growth {growth}")
-        assert served >= COUNT / 2 and longest < 10 and (growth <= [20, 40, 20_000])).all()
+        assert served >= COUNT / 2 and longest < 10 and (growth <= [20, 40, 20_000]).all()
 
 
 def visitor(rank, address, fate, connecting):

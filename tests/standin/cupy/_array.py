@@ -62,6 +62,12 @@ def kernel(function):
     return call
 
 
+def _gathers(index):
+    if not all(i is None or i is ... or isinstance(i, int | slice | np.ndarray) for i in index):
+        raise NotImplementedError("the stand-in takes basic indices, and NumPy's arrays")
+    return any(isinstance(each, np.ndarray) for each in index)
+
+
 class ndarray:
     __array_ufunc__ = None
 
@@ -107,12 +113,17 @@ class ndarray:
 
     def __getitem__(self, index):
         index = index if isinstance(index, tuple) else (index,)
-        if not all(i is None or i is ... or isinstance(i, int | slice) for i in index):
-            raise NotImplementedError("the stand-in has basic indexing only")
+        if _gathers(index):
+            return kernel(lambda values: values[index])(self)
         return self._viewed(self._values[index if ... in index else (*index, ...)])
 
     def __setitem__(self, index, value):
-        copyto(self[index], value, "unsafe")
+        if isinstance(index, tuple) and _gathers(index):
+            target, source = self._values, _values(value)
+            _load("scatter", self, value)
+            launch(lambda: target.__setitem__(index, source), _blocks(self, value))
+        else:
+            copyto(self[index], value, "unsafe")
 
     def fill(self, value):
         self[...] = value

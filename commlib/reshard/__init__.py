@@ -1,0 +1,1 @@
+"""Moves arrays between any two shardings. `planner` is pure: layouts in, pieces out."""

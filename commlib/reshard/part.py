@@ -1,0 +1,73 @@
+"""`Part`."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from commlib.errors import UsageError
+from commlib.reshard import runs
+from commlib.reshard.runs import Runs
+
+
+class Part:
+    """`array` is the part at `index` of a whole array of `shape`. It is a leaf for `reshard`.
+
+    `index` has a slice or a sequence of ints for each leading dimension, as in `np.s_[rows, :]`.
+    Sequences select as `np.ix_` does.
+    """
+
+    def __init__(self, array: Any, shape: Sequence[int], index: Any) -> None:
+        try:
+            self.shape = tuple(map(operator.index, shape))
+        except TypeError:
+            raise UsageError(f"a Part's shape must be a sequence of ints, not {shape!r}") from None
+        if min(self.shape, default=0) < 0:
+            raise UsageError(f"a Part's shape cannot be negative, as {self.shape} is")
+        self.array, self.index = array, index
+        self._cut = tuple(map(_runs, _entries(index, len(self.shape)), self.shape))
+        self._selected = tuple(map(runs.count, self._cut))
+        self._check()
+
+    def _check(self) -> None:
+        found = getattr(self.array, "shape", None)
+        if found is None or tuple(found) != self._selected:
+            what = f"a {type(self.array).__name__}" if found is None else f"of {tuple(found)}"
+            raise UsageError(
+                f"a Part's index selects {self._selected} of {self.shape}, but its array is {what}"
+            )
+
+    def __repr__(self) -> str:
+        return f"<commlib.Part {self._selected} of {self.shape}>"
+
+
+def _entries(index: Any, dimensions: int) -> list[Any]:
+    is_several = isinstance(index, tuple) or (
+        isinstance(index, list) and any(isinstance(each, slice | list | range) for each in index)
+    )
+    entries = list(index) if is_several else [index]
+    at = next((place for place, each in enumerate(entries) if each is ...), len(entries))
+    given = len(entries) - (at < len(entries))
+    if given > dimensions:
+        raise UsageError(f"a Part's index has {given} entries, but its shape has {dimensions}")
+    entries[at : at + 1] = [slice(None)] * (dimensions - given)
+    return entries
+
+
+def _runs(entry: Any, length: int) -> Runs:
+    try:
+        if isinstance(entry, slice):
+            return runs.of_slice(entry, length)
+        indices = np.asarray(entry)
+        if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
+            raise TypeError
+    except (TypeError, ValueError):
+        raise UsageError(
+            f"a Part's index takes a slice or a sequence of ints for a dimension, not {entry!r}"
+        ) from None
+    if (outside := indices[(indices < -length) | (indices >= length)]).size:
+        raise UsageError(f"a Part's index {outside[0]} is outside a dimension of {length}")
+    return runs.of_indices(indices.astype(np.int64) % max(length, 1))

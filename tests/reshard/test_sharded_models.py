@@ -1,0 +1,142 @@
+"""reshard on real FSDP2, tensor parallelism and JAX, against the model in one process."""
+
+import copy
+from contextlib import contextmanager
+
+import jobs
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import commlib
+
+on_torch = {"backends": ["torch"], "device": "cpu"}
+
+
+@contextmanager
+def process_group(comm, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store = comm.broadcast(None if comm.rank else f"file://{tmp_path}/store")
+    dist.init_process_group("gloo", store, rank=comm.rank, world_size=comm.world_size)
+    try:
+        yield
+        comm.barrier()
+    finally:
+        dist.destroy_process_group()
+
+
+def model(seed, rows=9):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(5, rows), nn.Linear(rows, 3), nn.LayerNorm(3))
+
+
+def sharded(whole, dp, tp):
+    module = copy.deepcopy(whole)
+    mesh = init_device_mesh("cpu", (dp, tp), mesh_dim_names=("dp", "tp"))
+    if tp > 1:
+        parallelize_module(module, mesh["tp"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
+    return fully_shard(module, mesh=mesh["dp"]) if dp > 1 else module
+
+
+def local(tensor):
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def check_between(comm, rows, source, target):
+    whole = model(0, rows)
+    own, expected = sharded(whole, *source).state_dict(), sharded(whole, *target).state_dict()
+    plain, other = model(1, rows), sharded(model(1, rows), *target)
+    comm.reshard(own, out=plain.state_dict())
+    comm.reshard(own, out=other.state_dict())
+    for name, value in whole.state_dict().items():
+        assert torch.equal(plain.get_parameter(name), value), name
+        assert torch.equal(local(other.get_parameter(name)), local(expected[name])), name
+
+
+@pytest.mark.ranks(4, **on_torch)
+def test_between_fsdp_tensor_parallel_and_both(comm, tmp_path, monkeypatch):
+    with process_group(comm, tmp_path, monkeypatch):
+        for rows, source, target in [(9, (4, 1), (1, 4)), (3, (1, 4), (2, 2)), (7, (2, 2), (4, 1))]:
+            check_between(comm, rows, source, target)
+
+
+@pytest.mark.ranks(8, **on_torch, deadline=300)
+def test_uneven_strided_shards_that_torchs_own_helpers_get_wrong(comm, tmp_path, monkeypatch):
+    with process_group(comm, tmp_path, monkeypatch):
+        check_between(comm, 50_257, (4, 2), (8, 1))
+        check_between(comm, 17, (4, 2), (2, 4))
+
+
+@pytest.mark.ranks(4, **on_torch)
+def test_stages_views_and_what_cannot_be_known(comm, tmp_path, monkeypatch):
+    with process_group(comm, tmp_path, monkeypatch):
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp"))
+        whole, plain, stage = model(0), model(1), comm.rank // 2
+        layer = fully_shard(copy.deepcopy(whole[stage]), mesh=mesh["dp"])
+        own = layer.state_dict(prefix=f"{stage}.") | whole[2].state_dict(prefix="2.")
+        comm.reshard(own, out=plain.state_dict())
+        assert all(map(torch.equal, plain.parameters(), whole.parameters()))
+
+        x = torch.arange(48.0).reshape(2, 4, 6)
+        for placements in ([Shard(1), Shard(1)], [Shard(-1), Replicate()], [Shard(2), Shard(0)]):
+            assert torch.equal(comm.reshard(distribute_tensor(x, mesh, placements), out=0 * x), x)
+        merged = distribute_tensor(x, mesh["dp"], [Shard(1)]).view(8, 6)
+        assert torch.equal(comm.reshard(merged, out=torch.zeros(8, 6)), x.view(8, 6))
+
+        uneven = torch.ones(1 + 2 * (comm.rank % 2))
+        for tensor, text in [
+            (DTensor.from_local(torch.ones(4), mesh["dp"], [Partial()]), "Partial.*Redistribute"),
+            (DTensor.from_local(uneven, mesh["dp"], [Shard(0)], shape=(4,), stride=(1,)), "do not"),
+        ]:
+            out = torch.zeros(4)
+            with pytest.raises(commlib.MismatchError, match=rf'\["w"\].*{text}'):
+                comm.reshard({"w": tensor}, out={"w": out})
+            assert not out.any()
+
+
+@pytest.mark.ranks(2, backends=["local"])
+def test_it_is_a_graph_break(comm):
+    if comm.rank:
+        return comm.reshard(torch.ones(3))
+    step = torch.compile(lambda x: comm.reshard(out=x + 5) * 2, backend="eager")
+    assert np.array_equal(step(torch.zeros(3)), [2, 2, 2])
+
+
+@pytest.mark.job
+def test_jax_on_several_devices_to_and_from_torch(tmp_path):
+    source = """
+        import commlib, jax, numpy as np, pytest, torch
+        from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
+        jax.config.update("jax_num_cpu_devices", 4)
+        mesh = Mesh(np.reshape(jax.devices("cpu"), (2, 2)), ("a", "b"))
+        w = np.arange(48, dtype=np.float32).reshape(8, 6)
+        specs = [P("a", "b"), P(("a", "b")), P(None, "b"), P()]
+        shardings = [NamedSharding(mesh, spec) for spec in specs]
+        comm = commlib.init(device="cpu")
+        if comm.rank:
+            out = comm.reshard(out=[torch.zeros(8, 6) for _ in specs])
+            assert all((each.numpy() == w).all() for each in out)
+            comm.reshard([2 * out[0]] * 7, cast=True)
+        else:
+            arrays = [jax.device_put(w, sharding) for sharding in shardings]
+            comm.reshard(arrays)
+            half = jax.ShapeDtypeStruct(w.shape, "bfloat16", sharding=shardings[0])
+            rows = commlib.Part(jax.numpy.zeros((2, 6)), w.shape, [7, 0])
+            out = [*arrays, half, jax.ShapeDtypeStruct(w.shape, "float32"), rows]
+            *new, rows = comm.reshard(out=out, cast=True)
+            assert all((np.asarray(each) == 2 * w).all() for each in new) and (arrays[0] == w).all()
+            assert [each.sharding for each in new[:5]] == [*shardings, shardings[0]]
+            assert new[4].dtype == "bfloat16" and (rows.array == 2 * w[[7, 0]]).all()
+        with pytest.raises(commlib.UnsupportedType, match="would narrow float64"):
+            comm.reshard(np.ones(2), out=jax.ShapeDtypeStruct([2], np.float64))
+        key = comm.reshard({"key": jax.random.key(3)}, out={"key": jax.random.key(0)})["key"]
+        print("all well" * bool(key == jax.random.key(3)))
+    """
+    result = jobs.run(jobs.under_mpirun(2, jobs.script(tmp_path, source)))
+    assert result.code == 0 and result.output.count("all well") == 2, result.output
