@@ -1,6 +1,8 @@
 """Joining, recovering from a kill, and what either costs a message. 4 ranks on this machine.
 
 python benchmarks/elastic.py
+
+It also measures torchft's recovery, if that is installed.
 """
 
 import multiprocessing
@@ -12,7 +14,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -37,7 +40,9 @@ def joining_and_messages(comm):
             "default": commlib.init(shared_memory=shared),
             "isolate": commlib.init(shared_memory=shared, on_peer_loss="isolate"),
         }
-        with job.listen("127.0.0.1:0", shared_memory=shared) if listener else suppress() as other:
+        with (
+            job.listen("127.0.0.1:0", shared_memory=shared) if listener else nullcontext() as other
+        ):
             at = comm.broadcast(None if comm.rank else other.address)
             ways["joined"] = other.accept() if other else job.connect(at, shared_memory=shared)
         for nbytes, calls in ((1 << 10, 1000 if shared else 50), (16 << 20, 2)):
@@ -98,13 +103,60 @@ def restart(mark):
             mark.write_text(repr(time.time() - float(mark.read_text())))
 
 
+def recover_by_torchft(rank, lighthouse, mark):
+    import torch
+    import torchft
+
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    manager = torchft.Manager(
+        torchft.ProcessGroupGloo(),
+        load_state_dict=lambda _: None,
+        state_dict=dict,
+        min_replica_size=3,
+        rank=0,
+        world_size=1,
+        store_addr="127.0.0.1",
+        store_port=store.port,
+        lighthouse_addr=lighthouse,
+        replica_id=str(rank),
+        hostname="127.0.0.1",
+    )
+    together = 0
+    while True:
+        manager.start_quorum()
+        manager.allreduce(torch.ones(1000)).wait()
+        if manager.should_commit():
+            together += manager.num_participants() == 4
+            if (rank, together) == (3, 10):
+                die(mark)
+            if together and manager.num_participants() == 3:
+                break
+    if rank == 0:
+        mark.write_text(repr(time.time() - float(mark.read_text())))
+    time.sleep(1)
+    os._exit(0)
+
+
+def on_four_ranks(function, address, mark):
+    context = multiprocessing.get_context("spawn")
+    ranks = [context.Process(target=function, args=(rank, address, mark)) for rank in range(4)]
+    for step in (multiprocessing.Process.start, multiprocessing.Process.join):
+        list(map(step, ranks))
+
+
+def by_torchft(mark):
+    from torchft.coordination import LighthouseServer
+
+    lighthouse = LighthouseServer("127.0.0.1:0", min_replicas=3)
+    port = lighthouse.address().rpartition(":")[2]
+    on_four_ranks(recover_by_torchft, f"http://127.0.0.1:{port}", mark)
+    lighthouse.shutdown()
+
+
 def by_shrinking(mark):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    context = multiprocessing.get_context("spawn")
-    ranks = [context.Process(target=recover, args=(rank, address, mark)) for rank in range(4)]
-    for step in (multiprocessing.Process.start, multiprocessing.Process.join):
-        list(map(step, ranks))
+    on_four_ranks(recover, address, mark)
 
 
 def by_restarting(mark):
@@ -115,7 +167,8 @@ def by_restarting(mark):
 
 def main():
     print("\n".join(commlib.spawn(joining_and_messages, 4)[0]))
-    for name, way in (("shrink", by_shrinking), ("a torchrun restart", by_restarting)):
+    ways = {"shrink": by_shrinking, "a torchrun restart": by_restarting}
+    for name, way in (ways | ({"torchft": by_torchft} if find_spec("torchft") else {})).items():
         with tempfile.TemporaryDirectory() as folder:
             marks = [Path(folder, str(number)) for number in range(3)]
             list(map(way, marks))

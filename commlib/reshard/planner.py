@@ -7,8 +7,9 @@ of those. The work grows with the cells that targets touch, and not with the pai
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache
 from itertools import product
 from math import prod
 from typing import NamedTuple
@@ -23,6 +24,7 @@ from commlib.reshard.runs import Cut, Runs
 
 SCALAR = ""  # in place of a dtype
 _SAMPLE = 256  # elements of each cell
+_Box = tuple[tuple[int, int, int], ...]  # (dimension, start, stop), where it is not whole
 
 
 class Claim(msgspec.Struct, array_like=True):
@@ -58,7 +60,8 @@ class Plan:
         self.receives: dict[int, dict[int, list[Piece]]] = defaultdict(lambda: defaultdict(list))
         self.samples: dict[int, list[Piece]] = defaultdict(list)
         self.comparisons: list[tuple[str, list[tuple[int, int]]]] = []  # (rank, which sample)
-        self._load: Counter[int] = Counter()
+        self._load: dict[int, int] = defaultdict(int)
+        self._axis = cache(_Axis)  # a model's layers are cut alike
 
     def add(self, sources: Sequence[Claim], targets: Sequence[Claim], turn: int = 0) -> None:
         """Raises MismatchError. Among replicas that are equally busy, `turn` picks the first."""
@@ -71,7 +74,7 @@ class Plan:
             return
         held, wanted = _resolved(sources), _resolved(targets)
         axes = [
-            _Axis({cut[dim] for _, cut in held}, {cut[dim] for _, cut in wanted})
+            self._axis(*[frozenset([cut[dim] for _, cut in each]) for each in (held, wanted)])
             for dim in range(len(sources[0].shape))
         ]
         holders: dict[tuple[int, ...], list[tuple[Claim, Cut]]] = defaultdict(list)
@@ -92,28 +95,28 @@ class Plan:
         holders: dict[tuple[int, ...], list[tuple[Claim, Cut]]],
     ) -> None:
         itemsize = dtype_named(target.dtype).itemsize
-        for shares in product(*map(_Axis.shares_of, axes, cut)):
-            copies = holders.get(tuple([share.label for share in shares]))
+        most, by_axis = max(self._piece_bytes // itemsize, 1), list(map(_Axis.shares_of, axes, cut))
+        facts = [
+            product(*[[share[field] for share in each] for each in by_axis]) for field in range(3)
+        ]
+        for shares, cell, here, lengths in zip(product(*by_axis), *facts):
+            copies = holders.get(cell)
             if copies is None:
                 element = [axis.first_index(share) for axis, share in zip(axes, shares)]
                 raise MismatchError(
                     f"rank {target.rank} wants element {element} of {_name(target)}, but no rank "
                     "has it"
                 )
-            if target.is_repeat:
-                continue
-            copies = [each for each in copies if each[0].rank == target.rank] or copies
-            lengths = [share.length for share in shares]
-            for box, size in _boxes(lengths, max(self._piece_bytes // itemsize, 1)):
-                source, held = min(copies, key=lambda each: self._load[each[0].rank])
-                here, there = (
-                    [s.places for s in shares],
-                    list(map(_Axis.within, axes, shares, held)),
-                )
-                for dim, start, stop in box:
-                    here[dim] = runs.window(here[dim], start, stop)
-                    there[dim] = runs.window(there[dim], start, stop)
-                self._move(source, tuple(there), target, tuple(here), size * itemsize)
+            for box, size in () if target.is_repeat else _boxes(lengths, most):
+                source, held = copies[0] if len(copies) == 1 else self._choose(copies, target.rank)
+                there = tuple(map(_Axis.within, axes, shares, held))
+                taken, put = (_narrowed(there, box), _narrowed(here, box)) if box else (there, here)
+                self._move(source, taken, target, put, size * itemsize)
+
+    def _choose(self, copies: list[tuple[Claim, Cut]], rank: int) -> tuple[Claim, Cut]:
+        return min(
+            copies, key=lambda each: -1 if each[0].rank == rank else self._load[each[0].rank]
+        )
 
     def _move(self, source: Claim, taken: Cut, target: Claim, put: Cut, nbytes: int) -> None:
         self._load[source.rank] += nbytes * (source.rank != target.rank)
@@ -207,34 +210,36 @@ def check_sources(sources: Sequence[Claim]) -> None:
             )
 
 
-def _boxes(
-    lengths: list[int], most: int, dim: int = 0
-) -> Iterator[tuple[list[tuple[int, int, int]], int]]:
-    """Cuts a box into ones of at most `most` elements, each as its (dimension, start, stop)s."""
+def _boxes(lengths: Sequence[int], most: int, dim: int = 0) -> list[tuple[_Box, int]]:
+    """Cuts a box into ones of at most `most` elements, and gives each with its size."""
     if (size := prod(lengths[dim:])) <= most:
-        yield [], size
-        return
-    step = max(most * lengths[dim] // size, 1)
-    for start in range(0, lengths[dim], step):
-        stop = min(start + step, lengths[dim])
-        for rest, each in _boxes(lengths, most, dim + 1):
-            yield [(dim, start, stop), *rest], each * (stop - start)
+        return [((), size)]
+    step, inner = max(most * lengths[dim] // size, 1), _boxes(lengths, most, dim + 1)
+    spans = [(start, min(start + step, lengths[dim])) for start in range(0, lengths[dim], step)]
+    return [(((dim, a, b), *rest), each * (b - a)) for a, b in spans for rest, each in inner]
+
+
+def _narrowed(cut: Cut, box: _Box) -> Cut:
+    narrowed = list(cut)
+    for dim, start, stop in box:
+        narrowed[dim] = runs.window(cut[dim], start, stop)
+    return tuple(narrowed)
 
 
 class _Share(NamedTuple):
     """The indices of one class that a part has."""
 
     label: int
-    intervals: Array
     places: Runs  # in that part
     length: int
+    intervals: Array
     sources: dict[Runs, Runs]  # their places in each source, as far as those have been needed
 
 
 class _Axis:
     """One dimension, cut into intervals wherever any part's run starts or ends."""
 
-    def __init__(self, held: set[Runs], wanted: set[Runs]) -> None:
+    def __init__(self, held: frozenset[Runs], wanted: frozenset[Runs]) -> None:
         starts, lengths = runs.pairs(b"".join(held | wanted))
         self._bounds = np.unique(np.concatenate([starts, starts + lengths]))
         self._widths = np.diff(self._bounds)
@@ -264,7 +269,7 @@ class _Axis:
         for own in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
             widths = self._widths[intervals[own]]
             where, length = runs.joined(places[own], widths), int(widths.sum())
-            shares.append(_Share(int(labels[own[0]]), intervals[own], where, length, {}))
+            shares.append(_Share(int(labels[own[0]]), where, length, intervals[own], {}))
         return shares
 
     def classes_in(self, held: Runs) -> list[int]:
@@ -274,7 +279,7 @@ class _Axis:
         return self._shares[wanted]
 
     def whole_class(self, label: int) -> _Share:
-        return _Share(label, np.flatnonzero(self._labels == label), b"", 0, {})
+        return _Share(label, b"", 0, np.flatnonzero(self._labels == label), {})
 
     def first_index(self, share: _Share) -> int:
         return int(self._bounds[share.intervals[0]])

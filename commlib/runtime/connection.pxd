@@ -45,3 +45,6 @@ cdef class Hellos:
     cdef public dict arrivals
     cdef public object sending
     cdef Py_ssize_t _unheard
+    cdef double _next_watch
+
+    cpdef list due(self)

@@ -17,6 +17,7 @@ from commlib.runtime.transport import TransportError
 from commlib.wire.frames import HELLO_BYTES, HELLO_LANE, Goodbye, hello
 
 SLOWEST_BYTES_PER_SECOND = 5e8  # some transports move data only while both sides poll
+_WATCH_SECONDS = 0.001
 
 
 class PendingTransfers:
@@ -129,7 +130,7 @@ class Hellos:
         others = [rank for rank in range(backend.world_size) if rank != backend.rank]
         sources = others if watches or not others else [ANY_SOURCE]
         self._buffers = {source: np.empty(HELLO_BYTES, np.uint8).data for source in sources}
-        self._unheard = len(others)
+        self._unheard, self._next_watch = len(others), 0.0
         self.arrivals: dict[int, Transfer | None] = dict.fromkeys(sources)
         self.sending: deque[tuple[int, Transfer]] = deque()  # by the peer's rank
 
@@ -137,6 +138,14 @@ class Hellos:
         frame = hello(self._backend.rank, goodbye, self._address)
         connection.greeted = True
         self.sending.append((connection.rank, connection.backend.isend(frame, HELLO_LANE)))
+
+    def due(self) -> list[tuple[int, Transfer | None]]:
+        """Lists the receives to poll now. Those that only watch can wait a little."""
+        if not self._unheard:
+            if primitives.clock() < self._next_watch:
+                return []
+            self._next_watch = primitives.clock() + _WATCH_SECONDS
+        return list(self.arrivals.items())
 
     def listen(self, source: int) -> None:
         try:

@@ -59,5 +59,7 @@ cdef class Driver:
     cpdef bint sleeps(self, Operation awaited)
     @cython.locals(pending=PendingTransfers, ended=bint)
     cdef _poll_natives(self)
+    @cython.locals(hellos=Hellos)
+    cdef _poll_hellos(self)
     @cython.locals(peer=Peer, connection=Connection, until=double)
     cpdef double busy_until(self)

@@ -386,7 +386,7 @@ class Driver:
                 self.commit()
             hellos.sending.popleft()
             self.progress += 1
-        for source, arrival in list(hellos.arrivals.items()):
+        for source, arrival in hellos.due():
             try:
                 while source in hellos.arrivals:
                     if arrival is None:
