@@ -1,6 +1,8 @@
 """reshard on real FSDP2, tensor parallelism and JAX, against the model in one process."""
 
 import copy
+import re
+import sys
 from contextlib import contextmanager
 
 import jobs
@@ -140,3 +142,14 @@ def test_jax_on_several_devices_to_and_from_torch(tmp_path):
     """
     result = jobs.run(jobs.under_mpirun(2, jobs.script(tmp_path, source)))
     assert result.code == 0 and result.output.count("all well") == 2, result.output
+
+
+@pytest.mark.job
+def test_training_outlives_its_server_and_updates_the_next():
+    example = jobs.ROOT / "examples" / "train_and_serve.py"
+    result = jobs.run([sys.executable, example, "--tiny"], deadline=240)
+    assert result.code == 0, result.output
+    found = re.findall(r"Server (\d) is (\S+) from one process; a step made (\S+)\.", result.output)
+    assert [number for number, _, _ in found].count("2") == 3 <= len(found) - 3
+    assert all(float(error) < 1e-4 < float(change) / 10 for _, error, change in found)
+    assert "Step" in result.output.partition("Server 1 is lost")[2]
