@@ -121,3 +121,18 @@ def test_no_sub_group_comes_to_share_the_stream_of_messages(process_group, monke
                     same(comm.recv(0), values(0))
                     request = group.iall_reduce(x, check=False)
                 same(request.wait(), values(0) + values(1))
+
+
+@pytest.mark.ranks(2, backends=["torch"], deadline=120)
+def test_gpu_arrays_move_between_joined_jobs(comm):
+    job, peer = comm.split(comm.rank), 1 - comm.rank
+    listener = None if comm.rank else job.listen("127.0.0.1:0")
+    address = comm.broadcast(listener and listener.address)
+    with listener.accept() if listener else job.connect(address) as both:
+        assert both.device == comm.device
+        with forbid("to_host"):
+            moved = swap(both, late(values(comm.rank)))
+            want = cp.zeros_like(moved) if comm.rank else None
+            both.reshard(None if comm.rank else moved, out=want)
+        same(moved, values(peer))
+        same(want if comm.rank else moved, values(1))
