@@ -133,9 +133,7 @@ def test_no_collective_gives_a_rank_a_table_of_all_pairs():
 
 
 @pytest.mark.job
-@pytest.mark.parametrize(
-    "make", ["comm.split(0).all_reduce(np.ones(100_000))", "commlib.init('mpi')"]
-)
+@pytest.mark.parametrize("make", ["comm.split(0)", "commlib.init('mpi')"])
 def test_mpi_says_when_it_has_no_more_communicators(tmp_path, make):
     source = f"""
         import commlib, numpy as np
@@ -145,7 +143,8 @@ def test_mpi_says_when_it_has_no_more_communicators(tmp_path, make):
                 raise SystemExit("only MPICH has so few")
             taken = [MPI.COMM_WORLD.Dup() for _ in range(2030)]
             for _ in range(30):
-                {make}
+                taken.append({make})
+                taken[-1].all_reduce(np.ones(100_000))
     """
     result = jobs.run(jobs.under_mpirun(2, jobs.script(tmp_path, source)))
     if "only MPICH has so few\n" in result.output:
