@@ -208,7 +208,9 @@ class Receive(Operation):
         assert message is not None and self.layout is not None
         critical, call.critical = call.critical, engine
         room: Room | None = message.room
-        if self.layout.gpu_sizes and (room is None or room.owner is not None):  # not parked
+        parked = room is not None and room.owner is None
+        # After a GPU failure no receive can read the data, so it does not matter where it is.
+        if self.layout.gpu_sizes and not parked and engine.gpu_failure() is None:
             engine.fail(local_failure(engine.rank, self.name, error))
         elif engine.core.failure is None:
             was_claimed = engine.claims.get(self) is call

@@ -175,6 +175,64 @@ def test_a_loss_fails_every_gpu_transfer_until_shrink(comm):
     assert shrunk.all_reduce(x).get()[0] == 2 and shrunk.sendrecv(x, peer, peer).get().all()
 
 
+RECEIVES = {
+    "recv": lambda comm, x: comm.recv(1),
+    "recv into out": lambda comm, x: comm.recv(1, out=x),
+    "recv_any": lambda comm, x: comm.recv_any(),
+    "irecv": lambda comm, x: comm.irecv(1).wait(),
+    "irecv into out": lambda comm, x: comm.irecv(1, out=x).wait(),
+    "sendrecv": lambda comm, x: comm.sendrecv("host", 1, 1),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("how", RECEIVES)
+@pytest.mark.ranks(
+    3, backends=["nccl"], host_backend="torch", on_peer_loss="isolate", max_buffered_bytes=100_000
+)
+def test_a_gpu_message_that_a_loss_cut_off_does_not_fail_its_receiver(comm, how):
+    import cupy
+
+    x = cupy.ones(100_000)  # too large to be parked
+    unclaimed = comm.isend(x, 0) if comm.rank == 1 else None
+    comm.barrier()
+    if comm.rank == 2:
+        return crash(comm)
+    blames(2, comm.recv, 2)
+    if unclaimed is None:
+        blames(2, RECEIVES[how], comm, x)
+    assert comm.shrink().all_reduce(cupy.ones(4)).get().tolist() == [2] * 4
+
+
+WAITS = {
+    "send": lambda comm, x: comm.send(x, 1),
+    "isend": lambda comm, x: comm.isend(x, 1).wait(),
+    "sendrecv": lambda comm, x: comm.sendrecv(x, 1, 1),
+    "all_reduce": lambda comm, x: comm.all_reduce(x),
+    "broadcast": lambda comm, x: comm.broadcast(x),
+    "reshard": lambda comm, x: comm.reshard({"x": x}),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("how", WAITS)
+@pytest.mark.ranks(
+    3, backends=["nccl"], host_backend="torch", on_peer_loss="isolate", max_buffered_bytes=100_000
+)
+def test_a_loss_ends_a_waiting_gpu_call_and_its_rank_can_shrink(comm, how):
+    import cupy
+
+    comm.barrier()
+    if comm.rank == 2:
+        time.sleep(0.3)
+        return crash(comm)
+    if comm.rank == 0:
+        blames(2, WAITS[how], comm, cupy.ones(100_000))
+    else:
+        blames(2, comm.recv, 2)
+    assert comm.shrink().all_reduce(cupy.ones(4)).get().tolist() == [2] * 4
+
+
 @pytest.mark.job
 def test_keep_going_leaves_the_survivors_running(tmp_path):
     source = """
