@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 from mpi4py import MPI
+
+from commlib.errors import CommError
 
 # MPI libraries get narrow and unsigned integers wrong: some saturate, some compare them as signed.
 _TYPES = {"int32": MPI.INT32_T, "int64": MPI.INT64_T, "float32": MPI.FLOAT, "float64": MPI.DOUBLE}
 _OPS = {"sum": MPI.SUM, "prod": MPI.PROD, "min": MPI.MIN, "max": MPI.MAX}
+_TRIAL_LENGTH = 1 << 18  # so that even a large group's pieces are copied as large messages are
 
 
 class Request(MPI.Request):
@@ -23,6 +27,14 @@ class MpiCollectives:
 
     def __init__(self, comm: MPI.Intracomm) -> None:
         self._comm = comm
+        # If the kernel refuses MPICH a copy, a message fails, but a collective reports success.
+        ones = np.ones(_TRIAL_LENGTH, np.int32)
+        comm.Iallreduce(MPI.IN_PLACE, ones).Wait()
+        if (ones != comm.size).any():
+            raise CommError(
+                "this MPI library gave a wrong sum in a trial. MPICH does that where the kernel "
+                "refuses process_vm_readv: set MPIR_CVAR_CH4_CMA_ENABLE=0"
+            )
 
     def reduce(
         self, data: memoryview, into: memoryview, dtype: str, op: str, root: int | None

@@ -1,4 +1,4 @@
-"""What shared memory needs of C: atomics, futexes, and copies between processes. It has no logic."""
+"""What shared memory needs of C: a file, atomics, futexes, and copies between processes."""
 
 cimport cython
 from cpython.exc cimport PyErr_SetFromErrno
@@ -23,6 +23,7 @@ cdef extern from *:
     #define swap_word(at, old, value) atomic_compare_exchange_strong(WORD(at), old, value)
     #define fence() atomic_thread_fence(memory_order_seq_cst)
     #ifdef __linux__
+    #include <fcntl.h>
     #include <limits.h>
     #include <linux/futex.h>
     #include <sys/syscall.h>
@@ -32,11 +33,20 @@ cdef extern from *:
         struct timespec most = {(time_t)seconds, (long)((seconds - (time_t)seconds) * 1e9)};
         syscall(SYS_futex, LOW_HALF(at), FUTEX_WAIT, value, &most, NULL, 0);
     }
+    /* A Python built for an old glibc, such as conda's, has neither these calls nor their flags. */
+    static int open_nameless(const char* name) {
+        const int close_on_exec = 1, allow_seals = 2, add_seals = 1033, never_shrink = 2;
+        int descriptor = syscall(SYS_memfd_create, name, close_on_exec | allow_seals);
+        if (descriptor < 0 || !fcntl(descriptor, add_seals, never_shrink)) return descriptor;
+        close(descriptor);
+        return -1;
+    }
     #define wake_all(at) syscall(SYS_futex, LOW_HALF(at), FUTEX_WAKE, INT_MAX, NULL, NULL, 0)
     #define read_two(pid, own, theirs) process_vm_readv(pid, own, 2, theirs, 2, 0)
     #define write_two(pid, own, theirs) process_vm_writev(pid, own, 2, theirs, 2, 0)
     #else
     #define sleep_on(at, value, seconds) (void)0
+    #define open_nameless(name) (errno = ENOSYS, -1)
     #define wake_all(at) (void)0
     #define read_two(pid, own, theirs) (errno = ENOSYS, -1)
     #define write_two read_two
@@ -52,6 +62,7 @@ cdef extern from *:
     bint swap_word(char* at, word* old, word value) nogil
     void fence() nogil
     void sleep_on(char* at, unsigned value, double seconds) nogil
+    int open_nameless(const char* name)
     void wake_all(char* at) nogil
     Py_ssize_t read_two(int pid, iovec* own, iovec* theirs) nogil
     Py_ssize_t write_two(int pid, iovec* own, iovec* theirs) nogil
@@ -126,6 +137,14 @@ cdef class Region:
     cpdef int wake(self, Py_ssize_t at) except -1:
         wake_all(self._at(at, 8))
         return 0
+
+
+def new_file(bytes name):
+    """Gives the descriptor of an empty file in memory, which nobody can shrink."""
+    cdef int descriptor = open_nameless(name)
+    if descriptor < 0:
+        PyErr_SetFromErrno(OSError)
+    return descriptor
 
 
 cpdef word address_of(buffer):

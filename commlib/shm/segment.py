@@ -7,7 +7,6 @@ The rank holds a lock on the file, which its death releases and a forked child d
 
 from __future__ import annotations
 
-import fcntl
 import os
 import threading
 from contextlib import ExitStack
@@ -36,11 +35,10 @@ class Segment:
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self._proof = memoryview(bytearray(os.urandom(8))).cast("Q")
-        descriptor = os.memfd_create(_name(self._proof[0]), os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        descriptor = native.new_file(_name(self._proof[0]).encode())
         self._files = ExitStack()
         self._file = self._files.enter_context(os.fdopen(descriptor, "r+b", buffering=0))
         os.fchmod(descriptor, 0o600)
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
         self._bell = Bell(_mapped(descriptor, 0, BELL_BYTES))
         os.lockf(descriptor, os.F_TLOCK, 1)
         proof_at = native.address_of(self._proof)

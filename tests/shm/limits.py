@@ -10,6 +10,7 @@ _COPY_CALLS = {"x86_64": (310, 311), "aarch64": (270, 271)}  # process_vm_readv 
 CAN_FORBID = platform.machine() in _COPY_CALLS
 # Or MPI would try those calls too.
 NO_COPIES_IN_MPI = {
+    "MPIR_CVAR_CH4_CMA_ENABLE": "0",
     "UCX_TLS": "^cma",
     "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
     "OMPI_MCA_smsc": "^cma",

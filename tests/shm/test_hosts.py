@@ -84,6 +84,30 @@ def test_copies_that_the_kernel_refuses_go_through_the_ring(tmp_path):
     run_pair(tmp_path, after="comm.barrier(); limits.forbid_copies()")
 
 
+@pytest.mark.skipif(not limits.CAN_FORBID, reason="the calls' numbers are not known here")
+def test_copies_that_the_kernel_refuses_to_mpi_give_no_wrong_sum(tmp_path):
+    source = """
+        import commlib, limits, numpy as np
+
+        limits.forbid_copies()
+        with commlib.init("mpi", shared_memory=False, timeout=30) as comm:
+            print("sums:", np.unique(comm.all_reduce(np.ones(1_000_000, np.int32))))
+    """
+    command = [sys.executable, "-m", "commlib", "run", "-n", "3", "--backend", "mpi"]
+    env = ENV | {"MPIR_CVAR_CH4_CMA_ENABLE": "1"}
+    result = jobs.run([*command, jobs.script(tmp_path, source)], env)
+    if result.code:
+        assert "set MPIR_CVAR_CH4_CMA_ENABLE=0" in result.output and "sums:" not in result.output
+    else:
+        assert result.output.count("sums: [3]") == 3
+
+
+def test_a_python_without_memfd_create_shares_memory_too(tmp_path):
+    """conda's is one."""
+    outputs = run_pair(tmp_path, before="vars(os).pop('memfd_create', None)")
+    assert all(ONCE in output for output in outputs)
+
+
 @pytest.mark.parametrize(("room", "why"), [(0, "none could be made"), (8192, "not be mapped")])
 def test_memory_that_cannot_be_had_leaves_the_backend(tmp_path, room, why):
     limit = f"resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}))"
