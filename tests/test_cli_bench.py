@@ -69,7 +69,9 @@ def test_it_starts_its_own_ranks_and_scores_the_medians(tmp_path):
     best = min(small[name] for name in ("pickle", "pkl5", "three-message handshake"))
     assert scores["1KiB", "commlib", "raw"] == pytest.approx(small["commlib"] / small["raw"])
     assert scores["1KiB", "commlib", "best shape-free"] == pytest.approx(best / small["commlib"])
-    assert scores["tree", "commlib", "pickle"] == pytest.approx(tree["pickle"] / tree["commlib"])
+    ratio = tree["commlib"] / tree["pickle"]  # a goal for shared memory is a share of the time
+    expected = ratio if saved["shared_memory"] else 1 / ratio
+    assert scores["tree", "commlib", "pickle"] == pytest.approx(expected)
     large = next(result for result in saved["results"] if result["name"] == "all_reduce-16MiB")
     assert all(timing["extra_bytes"] is not None for timing in large["timings"])
     assert result.output.count("must reach") == 1

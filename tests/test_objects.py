@@ -131,11 +131,12 @@ def test_a_name_joins_classes_that_jobs_import_differently(comm):
     assert commlib.register(own, name="a batch") is own
     assert exchange(comm, own(comm.rank)) == own(1 - comm.rank)
 
-    commlib.register(other := dataclasses.make_dataclass("Other", ["x"]), name=f"os.{comm.rank}")
+    names = [f"os.{comm.backend}{rank}" for rank in (0, 1)]  # backends may share these processes
+    commlib.register(other := dataclasses.make_dataclass("Other", ["x"]), name=names[comm.rank])
     comm.send([other(1)], 1 - comm.rank)
-    with pytest.raises(commlib.UnsupportedType, match=f"os.{1 - comm.rank}.*commlib.register"):
+    with pytest.raises(commlib.UnsupportedType, match=f"{names[1 - comm.rank]}.*commlib.register"):
         comm.recv(1 - comm.rank)
-    commlib.register(other, name=f"os.{1 - comm.rank}")
+    commlib.register(other, name=names[1 - comm.rank])
     assert comm.recv(1 - comm.rank) == [other(1)]
 
 

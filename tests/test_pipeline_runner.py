@@ -588,7 +588,7 @@ def test_bad_arguments_raise_everywhere(comm):
             runner.step(*(() if comm.rank else arguments))
     with expect(comm, 0, commlib.UnsupportedType, "cannot travel"):
         runner.step(inputs, [object(), object()])
-    with expect(comm, 0, usage, "nothing differentiable"), torch.no_grad():
+    with pytest.raises(usage, match="under no_grad.*call evaluate"), torch.no_grad():
         runner.step(*data)
     with expect(comm, 1, usage, "max_norm"):
         runner.clip_grad_norm(-1 if comm.rank else 1)

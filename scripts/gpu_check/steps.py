@@ -19,6 +19,8 @@ TEST_FILES = (
     "tests/gpu/test_gpu_frameworks.py",
     "tests/gpu/test_gpu_memory.py",
     "tests/gpu/test_gpu_lifecycle.py",
+    "tests/reshard/test_reshard.py",
+    "tests/elastic/test_surviving.py",
     "tests/test_pipeline_examples.py",
     "tests/test_sequence.py",
     "tests/test_docs.py",

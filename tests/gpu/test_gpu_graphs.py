@@ -115,7 +115,7 @@ def test_a_torch_job_may_end_with_a_graph_alive(tmp_path, ending):
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
                 comm.all_reduce(x, out=x, check=False)
             graph.replay()
-            print("sum", x.sum().item())
+            print("sum %s" % x.sum().item())
             comm.barrier()
             {ending}
     """

@@ -91,7 +91,7 @@ def test_copies_that_the_kernel_refuses_to_mpi_give_no_wrong_sum(tmp_path):
 
         limits.forbid_copies()
         with commlib.init("mpi", shared_memory=False, timeout=30) as comm:
-            print("sums:", np.unique(comm.all_reduce(np.ones(1_000_000, np.int32))))
+            print(f"sums: {np.unique(comm.all_reduce(np.ones(1_000_000, np.int32)))}")
     """
     command = [sys.executable, "-m", "commlib", "run", "-n", "3", "--backend", "mpi"]
     env = ENV | {"MPIR_CVAR_CH4_CMA_ENABLE": "1"}

@@ -13,7 +13,7 @@ from commlib.start import launch, mpirun
 SUM = """
     import commlib
     with commlib.init(timeout=60) as comm:
-        print("sum", comm.all_reduce(1), "on", comm.backend)
+        print(f"sum {comm.all_reduce(1)} on {comm.backend}")
 """
 ALONE = {"RANK": "0", "WORLD_SIZE": "1"}
 MPICH = {"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALRANKID": "1"}
