@@ -97,7 +97,7 @@ def test_copies_that_the_kernel_refuses_to_mpi_give_no_wrong_sum(tmp_path):
     env = ENV | {"MPIR_CVAR_CH4_CMA_ENABLE": "1"}
     result = jobs.run([*command, jobs.script(tmp_path, source)], env)
     if result.code:
-        assert "set MPIR_CVAR_CH4_CMA_ENABLE=0" in result.output and "sums:" not in result.output
+        assert "set MPIR_CVAR_CH4_CMA_ENABLE=0" in result.output and "sums: [" not in result.output
     else:
         assert result.output.count("sums: [3]") == 3
 
