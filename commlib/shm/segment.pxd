@@ -3,6 +3,8 @@ cimport cython
 from commlib.shm.link cimport Link
 from commlib.shm.ring cimport Bell
 
+cdef str _name(unsigned long long proof)
+
 
 @cython.final
 cdef class Segment:
@@ -12,6 +14,8 @@ cdef class Segment:
     cdef Bell _bell
     cdef long long _notices
 
+    @cython.locals(pid=cython.uint, number=cython.uint, handle=cython.int)
+    cpdef Link attach(self, rank, address)
     @cython.locals(e=Link)
     cpdef idle(self, double seconds)
     @cython.locals(link=Link, events=cython.longlong)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import os
 import threading
-from contextlib import ExitStack
+from io import FileIO
 from struct import Struct
 
 from commlib.shm import native
@@ -36,8 +36,8 @@ class Segment:
         self._rank = rank
         self._proof = memoryview(bytearray(os.urandom(8))).cast("Q")
         descriptor = native.new_file(_name(self._proof[0]).encode())
-        self._files = ExitStack()
-        self._file = self._files.enter_context(os.fdopen(descriptor, "r+b", buffering=0))
+        self._file = FileIO(descriptor, "r+")
+        self._files = [self._file]
         os.fchmod(descriptor, 0o600)
         self._bell = Bell(_mapped(descriptor, 0, BELL_BYTES))
         os.lockf(descriptor, os.F_TLOCK, 1)
@@ -48,17 +48,24 @@ class Segment:
         self._seen = threading.local()
 
     def attach(self, rank: int, address: bytes) -> Link:
-        """Maps the rings to and from a rank, or raises OSError."""
+        """Maps the rings to and from a rank, or raises OSError.
+
+        It runs under the engine's lock. So it calls no Python source, such as os.path, and formats
+        only C's integers: either would let a signal handler run.
+        """
         pid, number, proof_at, proof = _ADDRESS.unpack_from(address)
-        with ExitStack() as stack:
-            # On another host this may be any process's file, which is not to be opened.
-            stack.callback(os.close, handle := os.open(f"/proc/{pid}/fd/{number}", os.O_PATH))
+        # On another host this may be any process's file, which is not to be opened.
+        handle = os.open(f"/proc/{pid}/fd/{number}", os.O_PATH)
+        try:
             path = f"/proc/self/fd/{handle}"
             if os.readlink(path) != f"/memfd:{_name(proof)} (deleted)" or pid == os.getpid():
                 raise FileNotFoundError
-            if not os.path.samefile(f"/proc/{pid}/ns/net", "/proc/self/ns/net"):
+            if os.readlink(f"/proc/{pid}/ns/net") != os.readlink("/proc/self/ns/net"):
                 raise FileNotFoundError  # whoever gave it a network of its own made it a host
-            theirs = self._files.enter_context(open(path, "r+b", buffering=0))
+            theirs = FileIO(path, "r+")
+        finally:
+            os.close(handle)
+        self._files.append(theirs)
         bell = Bell(_mapped(theirs.fileno(), 0, BELL_BYTES))
         going = _mapped(theirs.fileno(), _STRIDE * (self._rank + 1), RING_BYTES)
         coming = _mapped(self._file.fileno(), _STRIDE * (rank + 1), RING_BYTES)
@@ -101,4 +108,5 @@ class Segment:
     def close(self) -> None:
         self.give_up()
         self.links = []
-        self._files.close()
+        while self._files:
+            self._files.pop().close()

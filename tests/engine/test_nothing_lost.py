@@ -1,6 +1,7 @@
 """Whatever goes wrong in a call, its error is true, and no message is lost or changed."""
 
 import dataclasses
+import gc
 import os
 import resource
 import signal
@@ -94,6 +95,26 @@ def test_a_storm_of_signals_loses_nothing_and_fails_nothing(comm):
             else:
                 got.append(message[-1][0])
     assert got == list(range(300)) and caught == len(raised) > 0
+
+
+@pytest.mark.skipif(commlib.compiled.IN_USE != "compiled", reason="the source may fail instead")
+@pytest.mark.ranks(2, backends=PROCESSES)
+def test_first_contact_gives_a_signal_no_place_to_fail_the_engine(comm):
+    """A handler can run in any Python function, and must not while the engine's state changes."""
+    engine, entered = comm._view.engine, set()
+
+    def note(frame, event, _):
+        if event == "call" and engine.holds_lock():
+            entered.add(f"{frame.f_code.co_filename}: {frame.f_code.co_name}")
+
+    gc.disable()  # or it would run other objects' finalizers
+    sys.setprofile(note)
+    try:
+        got = [comm.sendrecv(number, 1 - comm.rank, 1 - comm.rank) for number in range(20)]
+    finally:
+        sys.setprofile(None)
+        gc.enable()
+    assert got == list(range(20)) and not entered
 
 
 @pytest.mark.ranks(2, backends=PROCESSES)
