@@ -85,7 +85,7 @@ def test_a_storm_of_signals_loses_nothing_and_fails_nothing(comm):
         for number in range(300):
             comm.send([np.full(4, number)] * 200, 1)
             time.sleep(0.0005)
-        return
+        return comm.barrier()
     with handling(handler):
         while len(got) < 300:
             try:
@@ -94,6 +94,7 @@ def test_a_storm_of_signals_loses_nothing_and_fails_nothing(comm):
                 caught += 1
             else:
                 got.append(message[-1][0])
+    comm.barrier()
     assert got == list(range(300)) and caught == len(raised) > 0
 
 
@@ -114,6 +115,7 @@ def test_first_contact_gives_a_signal_no_place_to_fail_the_engine(comm):
     finally:
         sys.setprofile(None)
         gc.enable()
+    comm.barrier()  # a peer's goodbye does run Python source
     assert got == list(range(20)) and not entered
 
 
