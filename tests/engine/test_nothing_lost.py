@@ -99,7 +99,7 @@ def test_a_storm_of_signals_loses_nothing_and_fails_nothing(comm):
 
 
 @pytest.mark.skipif(commlib.compiled.IN_USE != "compiled", reason="the source may fail instead")
-@pytest.mark.ranks(2, backends=PROCESSES)
+@pytest.mark.ranks(2, backends=PROCESSES, device="cpu")
 def test_first_contact_gives_a_signal_no_place_to_fail_the_engine(comm):
     """A handler can run in any Python function, and must not while the engine's state changes."""
     engine, entered = comm._view.engine, set()
