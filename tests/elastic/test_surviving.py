@@ -16,6 +16,7 @@ import commlib
 
 HERE = Path(__file__).parent
 isolated = {"backends": ["local", "torch"], "on_peer_loss": "isolate"}
+isolated_gpus = isolated | {"backends": ["nccl"], "host_backend": "torch"}
 
 
 def crash(comm):
@@ -156,7 +157,7 @@ def test_mpi_cannot_isolate(comm):
 
 
 @pytest.mark.gpu
-@pytest.mark.ranks(3, backends=["nccl"], host_backend="torch", on_peer_loss="isolate")
+@pytest.mark.ranks(3, **isolated_gpus)
 def test_a_loss_fails_every_gpu_transfer_until_shrink(comm):
     import cupy
 
@@ -187,9 +188,7 @@ RECEIVES = {
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("how", RECEIVES)
-@pytest.mark.ranks(
-    3, backends=["nccl"], host_backend="torch", on_peer_loss="isolate", max_buffered_bytes=100_000
-)
+@pytest.mark.ranks(3, **isolated_gpus, max_buffered_bytes=100_000)
 def test_a_gpu_message_that_a_loss_cut_off_does_not_fail_its_receiver(comm, how):
     import cupy
 
@@ -216,9 +215,7 @@ WAITS = {
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("how", WAITS)
-@pytest.mark.ranks(
-    3, backends=["nccl"], host_backend="torch", on_peer_loss="isolate", max_buffered_bytes=100_000
-)
+@pytest.mark.ranks(3, **isolated_gpus, max_buffered_bytes=100_000)
 def test_a_loss_ends_a_waiting_gpu_call_and_its_rank_can_shrink(comm, how):
     import cupy
 

@@ -93,9 +93,8 @@ def test_copies_that_the_kernel_refuses_to_mpi_give_no_wrong_sum(tmp_path):
         with commlib.init("mpi", shared_memory=False, timeout=30) as comm:
             print(f"sums: {np.unique(comm.all_reduce(np.ones(1_000_000, np.int32)))}")
     """
-    command = [sys.executable, "-m", "commlib", "run", "-n", "3", "--backend", "mpi"]
     env = ENV | {"MPIR_CVAR_CH4_CMA_ENABLE": "1"}
-    result = jobs.run([*command, jobs.script(tmp_path, source)], env)
+    result = jobs.run(jobs.under_mpirun(3, jobs.script(tmp_path, source)), env)
     if result.code:
         assert "set MPIR_CVAR_CH4_CMA_ENABLE=0" in result.output and "sums: [" not in result.output
     else:
