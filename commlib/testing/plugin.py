@@ -17,11 +17,13 @@ from _pytest.compat import is_async_function
 import commlib
 from commlib.start import launch, registry
 from commlib.testing import outcomes, pool
+from commlib.testing.collecting import Address, OnDemand, address_of
 from commlib.testing.outcomes import Outcome
 from commlib.testing.threads import run_ranks
 
 _DEADLINE = 120.0
-_POOLS = pytest.StashKey[dict[int, pool.Pool]]()
+_POOLS = pytest.StashKey[dict[pool.Kind, pool.Pool]]()
+_ON_DEMAND = pytest.StashKey[OnDemand]()
 _CONTROL = pytest.StashKey[commlib.Communicator]()
 _COMM = pytest.StashKey[commlib.Communicator]()
 _OUTCOMES = pytest.StashKey[list[Outcome]]()
@@ -42,10 +44,15 @@ class _World:
     size: int
     deadline: float
     options: dict[str, Any]
+    env: dict[str, str]
     required: bool  # the user named this backend, so its absence is a failure
 
     def __str__(self) -> str:
         return f"{self.backend}-{self.size}"
+
+    @property
+    def pool_kind(self) -> pool.Kind:
+        return self.size, frozenset(self.env.items())
 
     @property
     def threads(self) -> bool:
@@ -71,12 +78,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "ranks(*sizes, backends=None, deadline=120, **options): run on this many ranks, on each "
-        "backend; options go to commlib.init",
+        "ranks(*sizes, backends=None, deadline=120, env=None, **options): run on this many ranks, "
+        "on each backend; options go to commlib.init",
     )
     config.stash[_POOLS] = {}
     if config.getoption("commlib_serve"):
         vars(config.option).update(_QUIETED, continue_on_collection_errors=True)
+        config.stash[_ON_DEMAND] = OnDemand()
+        config.pluginmanager.register(config.stash[_ON_DEMAND])
     for name in _named_backends(config):
         try:
             registry.check_name(name, "backend")
@@ -97,10 +106,13 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     only, deadline = options.pop("backends", None), options.pop("deadline", _DEADLINE)
     if not marker.args or not all(type(size) is int and size > 0 for size in marker.args):
         pytest.fail(f"{metafunc.definition.nodeid}: ranks takes positive numbers", pytrace=False)
+    env = options.pop("env", None) or {}
+    if not isinstance(env, dict) or not all(type(text) is str for text in (*env, *env.values())):
+        pytest.fail(f"{metafunc.definition.nodeid}: env takes a dict of strings", pytrace=False)
     options.setdefault("timeout", deadline / 2)  # commlib's own timeout says more than an alarm
     named = _named_backends(metafunc.config)
     worlds = [
-        _World(backend, size, deadline, options, bool(named))
+        _World(backend, size, deadline, options, env, bool(named))
         for backend in named or sorted(registry.installed())
         if only is None or backend in ([only] if isinstance(only, str) else only)
         for size in marker.args
@@ -119,7 +131,10 @@ def _world_of(item: pytest.Item) -> _World | None:
 def _commlib_world(request: pytest.FixtureRequest) -> Any:
     if not hasattr(request, "param"):
         pytest.fail("the comm fixture needs @pytest.mark.ranks(n) on the test", pytrace=False)
-    return request.param
+    world = request.param
+    if world.env and (world.threads or not request.config.getoption("commlib_serve")):
+        pytest.skip("env= needs processes that this plug-in starts")
+    return world
 
 
 class _OnePerThread:
@@ -198,7 +213,7 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
         if launched > 1:
             results = {0: [Outcome("skipped", f"needs {world.size} ranks, not {launched}")]}
         else:
-            results = _run_in_pool(item, world)
+            results = _run_in_pool(item, nextitem, world)
         results[0] += outcomes.leave_scopes(item, nextitem)  # as running the test here would
     outcomes.log(item, results, time.monotonic() - start)
     item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
@@ -222,25 +237,32 @@ def _run_as_rank(
     return {r: msgspec.json.decode(text, type=list[Outcome]) for r, text in enumerate(everyone)}
 
 
-def _next_in_pool(item: pytest.Item, size: int) -> str | None:
-    """So that a fixture of wider scope is torn down by the last test that uses it."""
-    items = [item] if hasattr(item.config, "workerinput") else item.session.items  # xdist's
-    for later in items[items.index(item) + 1 :]:
-        if (world := _world_of(later)) and world.size == size and not world.threads:
-            return later.nodeid
+def _next_in_pool(
+    item: pytest.Item, next_item: pytest.Item | None, kind: pool.Kind
+) -> Address | None:
+    """Gives the pool's next test, so that a shared fixture is torn down by its last user."""
+    items = item.session.items
+    # A worker of pytest-xdist knows only one test ahead.
+    coming = [next_item] if hasattr(item.config, "workerinput") else items[items.index(item) + 1 :]
+    for later in filter(None, coming):
+        if (world := _world_of(later)) and world.pool_kind == kind and not world.threads:
+            return address_of(later)
     return None
 
 
-def _run_in_pool(item: pytest.Item, world: _World) -> dict[int, list[Outcome]]:
-    pools = item.config.stash[_POOLS]
-    if world.size not in pools:
+def _run_in_pool(
+    item: pytest.Item, next_item: pytest.Item | None, world: _World
+) -> dict[int, list[Outcome]]:
+    pools, kind = item.config.stash[_POOLS], world.pool_kind
+    if kind not in pools:
         try:
-            pools[world.size] = pool.Pool(item.config, world.size)
+            pools[kind] = pool.Pool(item.config, world.size, world.env)
         except commlib.BackendUnavailable as error:
             return {0: [Outcome("failed" if world.required else "skipped", str(error), str(error))]}
-    results = pools[world.size].run(item.nodeid, _next_in_pool(item, world.size), world.deadline)
-    if not pools[world.size].usable:
-        pools.pop(world.size).close()
+    after = _next_in_pool(item, next_item, kind)
+    results = pools[kind].run(address_of(item), after, world.deadline)
+    if not pools[kind].usable:
+        pools.pop(kind).close()
     return results
 
 
@@ -249,24 +271,26 @@ def pytest_runtestloop(session: pytest.Session) -> bool | None:
     folder = session.config.getoption("commlib_serve")
     if not folder:
         return None
-    items: dict[str | None, pytest.Item] = {item.nodeid: item for item in session.items}
+    tests = session.config.stash[_ON_DEMAND]
 
-    def run(nodeid: str, next_id: str | None) -> list[Outcome]:
-        item = items.get(nodeid)
+    def run(item: pytest.Item | None, next_item: pytest.Item | None) -> list[Outcome]:
         if item is None or _world_of(item) is None:
-            text = "this rank did not collect the test; do its parameters differ between runs?"
-            return [Outcome("failed", text, text)]
+            text = tests.why_missing()
+            return [Outcome("failed", text, text, in_step=False)]
         stale = outcomes.leave_scopes(item, item)
         # Through the hook, around which other plug-ins apply marks such as filterwarnings.
-        item.ihook.pytest_runtest_protocol(item=item, nextitem=items.get(next_id))
+        item.ihook.pytest_runtest_protocol(item=item, nextitem=next_item)
         return item.stash[_OUTCOMES] + stale
 
-    pool.serve(folder, run)
+    pool.serve(folder, tests.find, run)
     return True
 
 
 def pytest_sessionfinish(session: pytest.Session) -> None:
-    for each in session.config.stash[_POOLS].values():
+    pools = session.config.stash[_POOLS].values()
+    for each in pools:
+        each.dismiss()  # so that they all end side by side
+    for each in pools:
         each.close()
     if _CONTROL in session.config.stash:
         session.config.stash[_CONTROL].close()

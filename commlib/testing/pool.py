@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,15 +19,18 @@ import msgspec
 import pytest
 
 from commlib.start import launch, mpirun
+from commlib.testing.collecting import Address
 from commlib.testing.outcomes import Outcome
 
 _START_SECONDS = 300.0
 _STRAGGLER_SECONDS = 15.0  # how long the other ranks get once one has failed
 _decode = msgspec.json.Decoder(list[Outcome]).decode
 
+Kind = tuple[int, frozenset[tuple[str, str]]]  # a pool's size, and its own environment variables
+
 
 class Pool:
-    def __init__(self, config: pytest.Config, size: int) -> None:
+    def __init__(self, config: pytest.Config, size: int, env: Mapping[str, str]) -> None:
         command = [*mpirun.command(size), sys.executable, "-m", "pytest"]
         self._temporary = tempfile.TemporaryDirectory(prefix="commlib-ranks-")
         self._folder = Path(self._temporary.name)
@@ -41,7 +44,7 @@ class Pool:
             self._process = subprocess.Popen(
                 [*command, f"--commlib-serve={self._folder}", *config.invocation_params.args],
                 cwd=config.invocation_params.dir,
-                env=mpirun.environment(),
+                env={**mpirun.environment(), **env},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -62,17 +65,27 @@ class Pool:
                 self._ranks[connection] = (rank, pid)
         return True
 
-    def run(self, nodeid: str, next_id: str | None, deadline: float) -> dict[int, list[Outcome]]:
-        """`next_id` is the test that these ranks will probably run next."""
+    def run(
+        self, test: Address, next_test: Address | None, deadline: float
+    ) -> dict[int, list[Outcome]]:
+        """Runs a test on every rank. `next_test` is the one that they will probably run next."""
         self.usable = False
         if not self._started():
             return {0: [Outcome("failed", self._read("log"), "the ranks did not start")]}
+        # Collecting is a step of its own, so that slow imports count against no test's deadline.
+        outcomes = self._ask([test, next_test], _START_SECONDS)
+        if all(own[0].status == "passed" for own in outcomes.values()):
+            outcomes = self._ask("go", deadline + 5)  # the ranks' own alarms come first
+        self.usable = all(each.in_step for own in outcomes.values() for each in own)
+        return outcomes
+
+    def _ask(self, request: object, seconds: float) -> dict[int, list[Outcome]]:
         for connection in self._ranks:
             with suppress(OSError):  # reading its answer will show that it is gone
-                connection.sendall(msgspec.json.encode([nodeid, next_id]) + b"\n")
+                _write(connection, request)
         outcomes: dict[int, list[Outcome]] = {}
         waiting = dict(self._ranks)
-        end = time.monotonic() + deadline + 5  # the ranks' own alarms come first
+        end = time.monotonic() + seconds
         while waiting and (left := end - time.monotonic()) > 0:
             for connection in select.select(list(waiting), [], [], left)[0]:
                 rank, _ = waiting.pop(connection)
@@ -86,7 +99,6 @@ class Pool:
             time.sleep(0.3)
             stack = self._read(f"stack{rank}")
             outcomes[rank] = [Outcome("failed", stack, "this rank hung", in_step=False)]
-        self.usable = all(each.in_step for own in outcomes.values() for each in own)
         return outcomes
 
     def _death(self, rank: int) -> Outcome:
@@ -94,12 +106,17 @@ class Pool:
         text = self._read(f"stack{rank}") + self._read("log")
         return Outcome("failed", text, "this rank's process ended", in_step=False)
 
-    def close(self) -> None:
+    def dismiss(self) -> None:
+        """Tells the ranks to end, and does not wait for that."""
         for connection, (_, pid) in self._ranks.items():
             connection.close()
             if not self.usable and self._process.poll() is None:
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
+        self._ranks.clear()
+
+    def close(self) -> None:
+        self.dismiss()
         for stop in (self._process.terminate, self._process.kill):
             try:
                 self._process.wait(20 if self.usable else 2)
@@ -108,6 +125,10 @@ class Pool:
         self._process.wait()
         self._listener.close()
         self._temporary.cleanup()
+
+
+def _write(connection: socket.socket, message: object) -> None:
+    connection.sendall(msgspec.json.encode(message) + b"\n")
 
 
 def _line(connection: socket.socket) -> bytes:
@@ -119,8 +140,12 @@ def _line(connection: socket.socket) -> bytes:
     return line if line.endswith(b"\n") else b""
 
 
-def serve(folder: str, run: Callable[[str, str | None], list[Outcome]]) -> None:
-    """A rank's side."""
+def serve(
+    folder: str,
+    find: Callable[[Address], pytest.Item | None],
+    run: Callable[[pytest.Item | None, pytest.Item | None], list[Outcome]],
+) -> None:
+    """Acts as one rank of a pool: finds and runs tests on request, until the pool closes."""
     rank = launch.detect().rank
     with open(f"{folder}/stack{rank}", "w") as stack, socket.socket(socket.AF_UNIX) as connection:
         faulthandler.enable(stack)
@@ -128,5 +153,8 @@ def serve(folder: str, run: Callable[[str, str | None], list[Outcome]]) -> None:
         connection.connect(f"{folder}/socket")
         connection.sendall(f"{rank} {os.getpid()}\n".encode())
         while line := _line(connection):
-            outcome = run(*msgspec.json.decode(line))
-            connection.sendall(msgspec.json.encode(outcome) + b"\n")
+            test, next_test = msgspec.json.decode(line, type=tuple[Address, Address | None])
+            items = find(test), find(next_test) if next_test else None
+            _write(connection, [Outcome("passed")])
+            if _line(connection):
+                _write(connection, run(*items))

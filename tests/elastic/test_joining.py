@@ -65,15 +65,6 @@ def test_jobs_on_two_hosts_need_only_the_address_and_the_secret(tmp_path, hosts)
 
 
 @pytest.mark.job
-@pytest.mark.parametrize(("way", "backend"), [("joined", "mpi"), ("shrunk", "torch")])
-def test_the_conformance_suite(way, backend):
-    suite = ["commlib/testing/conformance", "--commlib-backend", backend, "-p", "regrouped"]
-    env = {"REGROUP": way, "PYTHONPATH": f"{HERE}:{os.environ.get('PYTHONPATH', '')}"}
-    result = jobs.run([sys.executable, "-m", "pytest", "-q", *suite], env, jobs.ROOT, 600)
-    assert result.code == 0 and "skipped" not in result.output, result.output
-
-
-@pytest.mark.job
 def test_a_trainer_stays_level_through_fifty_visitors():
     result = jobs.run([sys.executable, HERE / "visitors.py", 50], deadline=300)
     assert result.code == 0 and "all well" in result.output, result.output

@@ -111,14 +111,3 @@ def test_a_python_without_memfd_create_shares_memory_too(tmp_path):
 def test_memory_that_cannot_be_had_leaves_the_backend(tmp_path, room, why):
     limit = f"resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}))"
     assert all(why in output for output in run_pair(tmp_path, before=limit))
-
-
-@pytest.mark.parametrize("backend", ["mpi", "torch"])
-@pytest.mark.parametrize("way", ["off", "mixed"])
-def test_the_conformance_suite(way, backend):
-    """Mixed, rank 1 may copy nothing, and rank 2 has no shared memory."""
-    suite = ["commlib/testing/conformance", "--commlib-backend", backend]
-    command = [sys.executable, "-m", "pytest", "-q", *suite, *["-p", "limits"] * (way == "mixed")]
-    env = ENV | {"COMMLIB_SHARED_MEMORY": str(way == "mixed")}
-    result = jobs.run(command, env, jobs.ROOT, deadline=600)
-    assert result.code == 0 and "skipped" not in result.output, result.output

@@ -1,0 +1,90 @@
+"""The conformance suite again: with less shared memory, and on joined and shrunk communicators."""
+
+import importlib
+import pkgutil
+from types import FunctionType
+
+import pytest
+from shm import limits
+
+from commlib.cli.checkup import neighbours_of
+from commlib.testing import conformance
+
+PROCESSES = ["mpi", "torch"]
+MIXED = limits.NO_COPIES_IN_MPI | {"PYTEST_PLUGINS": "shm.limits"}
+
+
+def conformance_tests():
+    for found in pkgutil.iter_modules(conformance.__path__):
+        module = importlib.import_module(f"{conformance.__name__}.{found.name}")
+        yield from (value for name, value in vars(module).items() if name.startswith("test_"))
+
+
+def with_the_suite(**changes):
+    """Gives a class a copy of each conformance test, with these changes to its `ranks` mark."""
+
+    def add_to(cls):
+        for test in conformance_tests():
+            assert not hasattr(cls, test.__name__)
+            copy = FunctionType(test.__code__, test.__globals__, argdefs=test.__defaults__)
+            copy.pytestmark = [
+                pytest.mark.ranks(*mark.args, **mark.kwargs | changes).mark
+                if mark.name == "ranks"
+                else mark
+                for mark in test.pytestmark
+            ]
+            setattr(cls, test.__name__, staticmethod(copy))
+        return cls
+
+    return add_to
+
+
+def sharing(comm):
+    """Says for each rank how it uses shared memory, in the words of `commlib doctor`."""
+    for _ in range(2):  # by the second, each has answered the others' hellos
+        comm.all_to_all([None] * comm.world_size)
+    return comm.all_gather(neighbours_of(comm).describe())
+
+
+@with_the_suite(backends=PROCESSES)
+class TestOff:
+    @pytest.fixture
+    def _commlib_world(self, _commlib_world, monkeypatch):
+        monkeypatch.setenv("COMMLIB_SHARED_MEMORY", "false")  # also for a test's own init
+        return _commlib_world
+
+    @pytest.mark.ranks(2, backends=PROCESSES)
+    def test_no_rank_shares_memory(self, comm):
+        assert not any(text.startswith("in use") for text in sharing(comm))
+
+
+@with_the_suite(backends=PROCESSES, env=MIXED)
+class TestMixed:
+    @pytest.mark.ranks(3, backends=PROCESSES, env=MIXED)
+    def test_rank_1_may_copy_nothing_and_rank_2_shares_no_memory(self, comm):
+        first, second, third = sharing(comm)
+        assert first.startswith("in use") and not third.startswith("in use")
+        assert ("copied twice" in second) == limits.CAN_FORBID
+
+
+@with_the_suite(backends=["mpi"])
+class TestJoined:
+    @pytest.fixture
+    def comm(self, comm):
+        if comm.world_size == 1:
+            return comm
+        half = comm.split(comm.rank > 0)
+        listener = half.listen("127.0.0.1:0") if comm.rank == 0 else None
+        address = comm.broadcast(listener and listener.address)
+        return half.connect(address) if comm.rank else listener.accept()
+
+    @pytest.mark.ranks(3, backends=["mpi"])
+    def test_rank_0_is_a_job_of_its_own(self, comm):
+        assert comm.remote_ranks == (range(1) if comm.rank else range(1, 3))
+
+
+@with_the_suite(backends=["torch"], on_peer_loss="isolate")
+class TestShrunk:
+    @pytest.fixture
+    def comm(self, comm):
+        return comm.shrink()
