@@ -1,22 +1,27 @@
+import gc
 import os
 import sys
+from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import warm
+
+from commlib.testing import pool
 
 pytest_plugins = ["pytester"]
 
 STANDIN = str(Path(__file__).parent / "tests" / "standin")
+HAS_GPU = any(Path("/dev", name).exists() for name in ("nvidiactl", "dxg", "kfd"))
 
 
 def _use_the_standin_without_a_gpu():
     """Child jobs inherit the choice through PYTHONPATH."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # ranks may share a card
-    has_gpu = any(Path("/dev", name).exists() for name in ("nvidiactl", "dxg", "kfd"))
-    if has_gpu and find_spec("cupy"):
+    if HAS_GPU and find_spec("cupy"):
         return
-    if has_gpu:
+    if HAS_GPU:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # torch's real streams cannot mix with made-up ones
     # Nor may the stand-in's pointers reach a CUDA-aware MPI: Open MPI 4, Open MPI 5, MPICH.
     os.environ.update(
@@ -39,7 +44,29 @@ def _gpu_rules_were_kept():
         standin.check()
 
 
-def pytest_collection_modifyitems(items):
+def pytest_configure(config):
+    # Only the pytest that starts the workers has "tx". A GPU's driver does not survive a fork.
+    if config.getoption("tx", None) and "WARM_PYTHON" not in os.environ and not HAS_GPU:
+        stack = ExitStack()
+        config.add_cleanup(stack.close)
+        os.environ["WARM_PYTHON"] = stack.enter_context(warm.python())
+    pool.PYTHON = os.environ.get("WARM_PYTHON", sys.executable)
+
+
+def _group(item):
+    """Names the tests that share a worker: those of one file, or of one pool of many ranks."""
+    world = getattr(getattr(item, "callspec", None), "params", {}).get("_commlib_world")
+    if getattr(world, "size", 0) > 2 and not world.threads:
+        return f"{world.size}-ranks{'-apart' * bool(world.env)}"
+    return item.path.stem
+
+
+@pytest.hookimpl(tryfirst=True)  # before pytest-xdist reads the groups
+def pytest_collection_modifyitems(config, items):
+    gc.freeze()  # or each collection walks through all of torch
+    if hasattr(config, "workerinput"):
+        for item in items:
+            item.add_marker(pytest.mark.xdist_group(_group(item)))
     if {"PMI_RANK", "OMPI_COMM_WORLD_RANK", "TORCHELASTIC_RUN_ID"} & set(os.environ):
         for item in items:
             if item.get_closest_marker("job"):

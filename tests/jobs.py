@@ -15,6 +15,9 @@ import pytest
 from commlib.start import mpirun
 
 ROOT = Path(__file__).parent.parent
+# For jobs that import torch: where tests run side by side, it starts at once. See tests/warm.
+WARM = os.environ.get("WARM_PYTHON", sys.executable)
+_claims = []
 
 
 @dataclass
@@ -71,11 +74,21 @@ def script(folder, source, name="job.py"):
 
 
 def free_ports(count):
-    """Below the range that the kernel hands out, so that no connection takes one meanwhile."""
+    """Gives ports that no other test gets while this process lives.
+
+    They are below the range that the kernel hands out, so that no connection takes one meanwhile.
+    """
     ports = []
-    for port in range(10_000 + os.getpid() % 200 * 100, 32_000):
-        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            ports.append(port)
+    for port in range(10_000, 32_000):
+        claim = socket.socket(type=socket.SOCK_DGRAM)  # the same number in UDP serves as a lock
+        try:
+            claim.bind(("127.0.0.1", port))
+            socket.create_server(("127.0.0.1", port)).close()
+        except OSError:
+            claim.close()
+            continue
+        _claims.append(claim)
+        ports.append(port)
         if len(ports) == count:
             return ports
     raise OSError("no free ports")

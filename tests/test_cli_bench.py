@@ -79,7 +79,8 @@ def test_it_starts_its_own_ranks_and_scores_the_medians(tmp_path):
 
 def test_it_runs_under_torchrun(tmp_path):
     path = tmp_path / "torch.json"
-    result = jobs.run(jobs.under_torchrun(2, *BENCH, "--only", "8B,all_gather", "--json", path))
+    options = "--only", "8B,all_gather", "--json", path
+    result = jobs.run(jobs.under_torchrun(2, *BENCH, *options, python=jobs.WARM))
     assert result.code == 0, result.output
     times = medians(path)
     assert {"commlib", "raw", "send_object_list", "three-message handshake"} < set(times["8B"])

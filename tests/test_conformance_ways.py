@@ -7,6 +7,7 @@ from types import FunctionType
 import pytest
 from shm import limits
 
+import commlib
 from commlib.cli.checkup import neighbours_of
 from commlib.testing import conformance
 
@@ -21,11 +22,15 @@ def conformance_tests():
 
 
 def with_the_suite(**changes):
-    """Gives a class a copy of each conformance test, with these changes to its `ranks` mark."""
+    """Gives a class a copy of each conformance test, with these changes to its `ranks` mark.
+
+    A test that the class has itself takes the place of the one with that name.
+    """
 
     def add_to(cls):
         for test in conformance_tests():
-            assert not hasattr(cls, test.__name__)
+            if hasattr(cls, test.__name__):
+                continue
             copy = FunctionType(test.__code__, test.__globals__, argdefs=test.__defaults__)
             copy.pytestmark = [
                 pytest.mark.ranks(*mark.args, **mark.kwargs | changes).mark
@@ -55,7 +60,7 @@ class TestOff:
 
     @pytest.mark.ranks(2, backends=PROCESSES)
     def test_no_rank_shares_memory(self, comm):
-        assert not any(text.startswith("in use") for text in sharing(comm))
+        assert not any("copied" in text for text in sharing(comm))
 
 
 @with_the_suite(backends=PROCESSES, env=MIXED)
@@ -63,7 +68,7 @@ class TestMixed:
     @pytest.mark.ranks(3, backends=PROCESSES, env=MIXED)
     def test_rank_1_may_copy_nothing_and_rank_2_shares_no_memory(self, comm):
         first, second, third = sharing(comm)
-        assert first.startswith("in use") and not third.startswith("in use")
+        assert "copied" in first and "copied" not in third
         assert ("copied twice" in second) == limits.CAN_FORBID
 
 
@@ -88,3 +93,18 @@ class TestShrunk:
     @pytest.fixture
     def comm(self, comm):
         return comm.shrink()
+
+    @pytest.mark.ranks(3, backends=["torch"], on_peer_loss="isolate")
+    def test_leaving_with_an_exception_tells_the_peers(self, comm):
+        """Under "isolate", only the calls that need the lost rank fail."""
+        assert comm.previous_ranks == [0, 1, 2]
+        if comm.rank == 1:
+            with pytest.raises(KeyError), comm:
+                comm.recv(0), comm.recv(2)
+                raise KeyError("lost batch")
+            return
+        comm.send("here", 1)
+        for call in (lambda: comm.recv(1), lambda: comm.send(1, 1), comm.barrier):
+            with pytest.raises(commlib.PeerError, match="rank 1 raised KeyError: 'lost batch'"):
+                call()
+        assert comm.sendrecv(comm.rank, 2 - comm.rank, 2 - comm.rank) == 2 - comm.rank

@@ -1,7 +1,6 @@
 """Every Python block in the README and docs/ is a whole script, and runs on two ranks."""
 
 import re
-import sys
 
 import jobs
 import pytest
@@ -47,7 +46,7 @@ def test_gpu_scripts(comm, code, monkeypatch):
 @pytest.mark.job
 @pytest.mark.parametrize("code", ALONE)
 def test_scripts_that_start_their_own_ranks(code, tmp_path):
-    result = jobs.run([sys.executable, jobs.script(tmp_path, code)])
+    result = jobs.run([jobs.WARM, jobs.script(tmp_path, code)])
     assert result.code == 0, result.output
 
 

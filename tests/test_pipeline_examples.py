@@ -174,7 +174,8 @@ def test_learner_and_actors_equal_a_replay_in_one_process(comm, example, monkeyp
 def test_generate_runs_as_a_script_with_a_config_file(tmp_path):
     config = tmp_path / "commlib.toml"
     config.write_text('backend = "torch"\ndevice = "cpu"')
-    command = jobs.under_mpirun(2, EXAMPLES / "generate.py", "--tiny", "--config", config)
+    script = EXAMPLES / "generate.py", "--tiny", "--config", config
+    command = jobs.under_mpirun(2, *script, python=jobs.WARM)
     result = jobs.run(command, cwd=tmp_path, deadline=180)
     assert result.code == 0, result.output
     assert "2 ranks on torch" in result.output

@@ -80,7 +80,7 @@ def test_the_script_prints_one_process_losses(example, backend, runs):
             for parameter in model.parameters():
                 parameter.data -= 0.5 * parameter.grad
     env = {"COMMLIB_BACKEND": backend, "NVIDIA_TF32_OVERRIDE": "0"}
-    result = jobs.run(jobs.under_mpirun(2, example.__file__), env)
+    result = jobs.run(jobs.under_mpirun(2, example.__file__, python=jobs.WARM), env)
     assert result.code == 0, result.output
     printed = [float(loss) for loss in re.findall(r"loss (\S+)", result.output)]
     assert printed == pytest.approx(expected, rel=1e-5)

@@ -119,7 +119,7 @@ def test_sharded_stages(backend):
     env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(jobs.free_ports(1)[0])}
     env |= {"COMMLIB_BACKEND": backend, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     launch = jobs.under_torchrun if backend == "torch" else jobs.under_mpirun
-    result = jobs.run(launch(4, __file__), env, deadline=300)
+    result = jobs.run(launch(4, __file__, python=jobs.WARM), env, deadline=300)
     assert result.code == 0, result.output
 
 

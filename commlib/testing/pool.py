@@ -22,6 +22,7 @@ from commlib.start import launch, mpirun
 from commlib.testing.collecting import Address
 from commlib.testing.outcomes import Outcome
 
+PYTHON = sys.executable  # the command that starts a rank
 _START_SECONDS = 300.0
 _STRAGGLER_SECONDS = 15.0  # how long the other ranks get once one has failed
 _decode = msgspec.json.Decoder(list[Outcome]).decode
@@ -31,7 +32,7 @@ Kind = tuple[int, frozenset[tuple[str, str]]]  # a pool's size, and its own envi
 
 class Pool:
     def __init__(self, config: pytest.Config, size: int, env: Mapping[str, str]) -> None:
-        command = [*mpirun.command(size), sys.executable, "-m", "pytest"]
+        command = [*mpirun.command(size), PYTHON, "-m", "pytest"]
         self._temporary = tempfile.TemporaryDirectory(prefix="commlib-ranks-")
         self._folder = Path(self._temporary.name)
         self._size = size

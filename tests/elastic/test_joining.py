@@ -1,8 +1,6 @@
 """Jobs that were launched apart, and the door at which they meet."""
 
-import os
 import socket
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -47,8 +45,8 @@ def test_mpirun_joins_torchrun_in_either_order(tmp_path, delays):
     path, address = jobs.script(tmp_path, JOB), f"localhost:{jobs.free_ports(1)[0]}"
     check_both_jobs(
         [
-            jobs.under_mpirun(2, path, "listen", address, delays[0]),
-            jobs.under_torchrun(2, path, "connect", address, delays[1]),
+            jobs.under_mpirun(2, path, "listen", address, delays[0], python=jobs.WARM),
+            jobs.under_torchrun(2, path, "connect", address, delays[1], python=jobs.WARM),
         ]
     )
 
@@ -66,7 +64,7 @@ def test_jobs_on_two_hosts_need_only_the_address_and_the_secret(tmp_path, hosts)
 
 @pytest.mark.job
 def test_a_trainer_stays_level_through_fifty_visitors():
-    result = jobs.run([sys.executable, HERE / "visitors.py", 50], deadline=300)
+    result = jobs.run([jobs.WARM, HERE / "visitors.py", 50], deadline=300)
     assert result.code == 0 and "all well" in result.output, result.output
 
 

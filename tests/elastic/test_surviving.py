@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -32,7 +31,7 @@ def blames(rank, call, *arguments, **options):
 @pytest.mark.job
 def test_kills_and_stops_at_random_moments():
     count = 100 if os.environ.get("SOAK") else 9
-    result = jobs.run([sys.executable, HERE / "chaos.py", 0, count], deadline=60 + 20 * count)
+    result = jobs.run([jobs.WARM, HERE / "chaos.py", 0, count], deadline=60 + 20 * count)
     assert result.code == 0 and "all well" in result.output, result.output
 
 
@@ -240,14 +239,14 @@ def test_keep_going_leaves_the_survivors_running(tmp_path):
         time.sleep(5)
         print("left:", comm.all_reduce(1))
     """
-    command = [sys.executable, "-m", "commlib", "run", "-n3", "--keep-going"]
+    command = [jobs.WARM, "-m", "commlib", "run", "-n3", "--keep-going"]
     result = jobs.run([*command, jobs.script(tmp_path, source)])
     assert result.code == 1 and result.output.count("left: 2") == 2, result.output
     assert "rank 0 failed first" in result.output
 
 
 def run_example(ranks, name, *arguments):
-    command = [sys.executable, "-m", "commlib", "run", "-n", ranks, "--keep-going"]
+    command = [jobs.WARM, "-m", "commlib", "run", "-n", ranks, "--keep-going"]
     return jobs.start([*command, jobs.ROOT / "examples" / name, *arguments])
 
 

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import sys
 
 import jobs
 import numpy as np
@@ -124,7 +123,7 @@ def test_workers_meet_again_after_a_restart_that_one_agent_counted(tmp_path):
             time.sleep(0 if restarted else 100)
         print("all well")
     """
-    agent = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=1"]
+    agent = [jobs.WARM, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=1"]
     agent += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{jobs.free_ports(1)[0]}"]
     agent += ["--rdzv-id=x", "--local-addr=127.0.0.1", jobs.script(tmp_path, source)]
     for result in [jobs.finish(each) for each in [jobs.start(agent), jobs.start(agent)]]:
@@ -136,7 +135,7 @@ def test_variables_that_point_away_from_the_agents_store_are_followed(tmp_path):
     path = jobs.script(tmp_path, "import commlib; print('sum', commlib.init().all_reduce(1))")
     env = {"WORLD_SIZE": "2", "TORCHELASTIC_USE_AGENT_STORE": "True", "MASTER_ADDR": "127.0.0.1"}
     env["MASTER_PORT"] = str(jobs.free_ports(1)[0])
-    started = [jobs.start([sys.executable, path], env | {"RANK": rank}) for rank in "01"]
+    started = [jobs.start([jobs.WARM, path], env | {"RANK": rank}) for rank in "01"]
     assert all("sum 2" in jobs.finish(process).output for process in started)
 
 
@@ -158,7 +157,7 @@ def test_a_sub_group_opens_after_rank_0_has_left(tmp_path, backend):
         return on_mpi(tmp_path, source, ranks=3)
     env = {"WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(jobs.free_ports(1)[0])}
     path = jobs.script(tmp_path, source)
-    for process in [jobs.start([sys.executable, path], env | {"RANK": rank}) for rank in "012"]:
+    for process in [jobs.start([jobs.WARM, path], env | {"RANK": rank}) for rank in "012"]:
         assert "all well" in (output := jobs.finish(process).output), output
 
 

@@ -115,7 +115,7 @@ def test_a_started_torch_world_is_joined(tmp_path):
     dist.init_process_group("gloo", "file://{tmp_path}/store", rank=int(sys.argv[1]), world_size=2)
     """
     path = jobs.script(tmp_path, first + SUM)
-    started = [jobs.start([sys.executable, path, r], {"GLOO_SOCKET_IFNAME": "lo"}) for r in "01"]
+    started = [jobs.start([jobs.WARM, path, r], {"GLOO_SOCKET_IFNAME": "lo"}) for r in "01"]
     assert all("sum 2 on torch" in jobs.finish(process).output for process in started)
 
 

@@ -66,7 +66,7 @@ def test_ranks_that_make_no_world_all_say_why(tmp_path, address, places, text):
         rank, size = map(int, sys.argv[1].split())
         commlib.init(address="{address}", rank=rank, world_size=size)
     """
-    started = [jobs.start([sys.executable, jobs.script(tmp_path, source), p]) for p in places]
+    started = [jobs.start([jobs.WARM, jobs.script(tmp_path, source), p]) for p in places]
     assert all(f"ConfigError: {text}" in jobs.finish(each, 60).output for each in started)
 
 
