@@ -14,6 +14,20 @@ pytest_plugins = ["pytester"]
 
 STANDIN = str(Path(__file__).parent / "tests" / "standin")
 HAS_GPU = any(Path("/dev", name).exists() for name in ("nvidiactl", "dxg", "kfd"))
+# Groups that take minutes. They start first, so that no worker is left running alone at the end.
+LONG = [
+    "test_compiled_code",
+    "test_installed",
+    "test_peer_faults",
+    "3-ranks",
+    "4-ranks",
+    "test_conformance_ways",
+    "test_surviving",
+    "test_joining",
+    "test_pipeline_examples",
+    "test_sharded_stages",
+    "test_no_launcher",
+]
 
 
 def _use_the_standin_without_a_gpu():
@@ -45,6 +59,7 @@ def _gpu_rules_were_kept():
 
 
 def pytest_configure(config):
+    """Where tests run side by side, has jobs and pools fork from one import of torch."""
     # Only the pytest that starts the workers has "tx". A GPU's driver does not survive a fork.
     if config.getoption("tx", None) and "WARM_PYTHON" not in os.environ and not HAS_GPU:
         stack = ExitStack()
@@ -55,6 +70,8 @@ def pytest_configure(config):
 
 def _group(item):
     """Names the tests that share a worker: those of one file, or of one pool of many ranks."""
+    if HAS_GPU and item.get_closest_marker("gpu"):
+        return "gpu"  # one at a time on the card
     world = getattr(getattr(item, "callspec", None), "params", {}).get("_commlib_world")
     if getattr(world, "size", 0) > 2 and not world.threads:
         return f"{world.size}-ranks{'-apart' * bool(world.env)}"
@@ -63,10 +80,11 @@ def _group(item):
 
 @pytest.hookimpl(tryfirst=True)  # before pytest-xdist reads the groups
 def pytest_collection_modifyitems(config, items):
-    gc.freeze()  # or each collection walks through all of torch
+    gc.freeze()  # or each garbage collection walks through all of torch
     if hasattr(config, "workerinput"):
         for item in items:
             item.add_marker(pytest.mark.xdist_group(_group(item)))
+        items.sort(key=lambda item: [*LONG, _group(item)].index(_group(item)))
     if {"PMI_RANK", "OMPI_COMM_WORLD_RANK", "TORCHELASTIC_RUN_ID"} & set(os.environ):
         for item in items:
             if item.get_closest_marker("job"):

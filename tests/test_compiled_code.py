@@ -7,6 +7,7 @@ import jobs
 import numpy as np
 import pytest
 import torch
+import torch._inductor.config
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.testing import assert_close
@@ -171,7 +172,9 @@ def test_with_inductor(comm):
         y = plain[3](plain[1](x.detach() * 2)) + 1
         return differentiable[2](differentiable[1](x * y))
 
-    found = values_and_gradients(comm, torch.compile, [mixed])
+    # Probing for vector instructions, and a pool of compilers, each start several interpreters.
+    with torch._inductor.config.patch({"cpp.vec_isa_ok": False, "compile_threads": 1}):
+        found = values_and_gradients(comm, torch.compile, [mixed])
     assert_close(found, values_and_gradients(comm, lambda function: function, [mixed]))
 
 

@@ -88,6 +88,80 @@ def test_pytest_under_mpirun(tmp_path):
     assert "rank 1: AssertionError: only on rank one" in result.output
 
 
+ON_DEMAND = {
+    "test_plain.py": """
+        import os
+        if "PMI_RANK" in os.environ or "OMPI_COMM_WORLD_RANK" in os.environ:
+            open("imported by a rank", "w").close()
+        def test_plain(): pass
+    """,
+    "inner/conftest.py": """
+        import pytest
+
+        @pytest.fixture(scope="package")
+        def seen():
+            return []
+
+        def pytest_collection_modifyitems(items):
+            for item in items:
+                if "known_bug" in item.name:
+                    item.add_marker(pytest.mark.xfail(strict=True))
+    """,
+    "inner/test_first.py": """
+        import pytest
+
+        @pytest.mark.ranks(2)
+        def test_first(comm, seen):
+            seen.append("first")
+    """,
+    "inner/test_second.py": """
+        import os, time
+        import pytest
+
+        if "1" in map(os.environ.get, ["OMPI_COMM_WORLD_RANK", "PMI_RANK"]):
+            time.sleep(3)
+
+        @pytest.mark.ranks(2, deadline=2.5, timeout=2)
+        def test_after_a_slow_import(comm, seen):
+            assert seen == ["first"]
+
+        @pytest.mark.ranks(2)
+        def test_known_bug(comm):
+            assert comm.rank == 0
+
+        class TestInside:
+            @pytest.mark.xdist_group("named")
+            @pytest.mark.ranks(2, env={"COLOUR": "red"})
+            def test_with_env(self, comm):
+                assert os.environ["COLOUR"] == "red"
+
+            @pytest.mark.ranks(2)
+            def test_without_env(self, comm):
+                assert "COLOUR" not in os.environ
+    """,
+    "inner/__init__.py": "",
+}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "summary"),
+    [
+        ([], "5 passed, 1 xfailed"),
+        (["-n1", "--dist=loadgroup", "inner/test_second.py::TestInside"], "2 passed"),
+        (["--commlib-backend=local", "-k", "env"], "1 passed, 1 skipped"),
+    ],
+    ids=["plain", "xdist", "threads"],
+)
+def test_ranks_collect_only_the_files_that_they_run(tmp_path, arguments, summary):
+    (tmp_path / "inner").mkdir()
+    (tmp_path / "pytest.ini").write_text("[pytest]\ncommlib_backends = mpi")
+    for name, source in ON_DEMAND.items():
+        jobs.script(tmp_path, source, name)
+    result = jobs.run([sys.executable, "-m", "pytest", "-q", *arguments], cwd=tmp_path)
+    assert result.code == 0 and summary in result.output, result.output
+    assert not (tmp_path / "imported by a rank").exists()
+
+
 BOTH_WAYS = """
     import os, warnings
     import pytest

@@ -3,6 +3,7 @@
 import itertools
 import random
 from collections import Counter
+from functools import lru_cache
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ REFUSALS = commlib.MismatchError, commlib.UsageError
 # Sizes on each side of the limits for inlining an array, and for fusing it in a reduction.
 ROWS = [2, 2, 2, 3, 3, 40, 7000, 100_000]
 COLUMNS = 3
+recent_noise = lru_cache(2)(noise)
 
 
 class Cut:
@@ -61,15 +63,15 @@ class Case:
             self.outs = self.inputs
         self._bytes, self._nesting = 8 * (24 * rows + 8), rng.choice([list, tuple, dict])
         self._is_one_tree = relation == "in place" and rng.random() < 0.5
-        self.memory = self.first_memory(rank)
+        self.memory = self.first_memory(rank).copy()
         self.obj = self.tree([cut.leaf(self.memory) for cut in self.inputs])
         self.out = self.tree([cut.leaf(self.memory) for cut in self.outs])
         if self._is_one_tree:
             self.out = self.obj
-        self._before = self.memory.copy()
+        self._before = self.first_memory(rank)
 
     def first_memory(self, rank):
-        return noise((self.seed, rank), self._bytes)
+        return recent_noise((self.seed, rank), self._bytes)
 
     def tree(self, leaves):
         if self._nesting is dict:

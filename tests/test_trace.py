@@ -163,12 +163,13 @@ def test_a_killed_job_shows_its_wrong_tag(tmp_path, capsys):
     script = jobs.script(
         tmp_path,
         """
-        import os, pathlib, threading, time
+        import os, pathlib, signal, threading, time
         import commlib, numpy as np
         def kill_once_both_wait():
             files = lambda: pathlib.Path("traces").iterdir()
             while sum("pending" in path.read_text() for path in files()) < 2:
                 time.sleep(0.05)
+            os.kill(int(pathlib.Path("pid").read_text()), signal.SIGSTOP)  # or it may see the end
             os.kill(os.getpid(), 9)
         comm = commlib.init(trace="traces")
         if comm.rank == 0:
@@ -176,6 +177,7 @@ def test_a_killed_job_shows_its_wrong_tag(tmp_path, capsys):
             threading.Thread(target=kill_once_both_wait).start()
             comm.barrier()
         else:
+            pathlib.Path("pid").write_text(str(os.getpid()))
             comm.recv(0, tag=2)
         """,
     )

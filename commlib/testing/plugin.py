@@ -276,7 +276,7 @@ def pytest_runtestloop(session: pytest.Session) -> bool | None:
     def run(item: pytest.Item | None, next_item: pytest.Item | None) -> list[Outcome]:
         if item is None or _world_of(item) is None:
             text = tests.why_missing()
-            return [Outcome("failed", text, text, in_step=False)]
+            return [Outcome("failed", text, text)]
         stale = outcomes.leave_scopes(item, item)
         # Through the hook, around which other plug-ins apply marks such as filterwarnings.
         item.ihook.pytest_runtest_protocol(item=item, nextitem=next_item)

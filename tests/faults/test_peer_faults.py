@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -41,7 +40,7 @@ def run_on_torch(folders):
         [port, str(folder), ["torch", *case, str(folder)]]
         for port, (case, folder) in zip(jobs.free_ports(len(folders)), folders.items())
     ]
-    command = [sys.executable, HERE / "forker.py", HERE / "scenario.py", json.dumps(listed)]
+    command = [jobs.WARM, HERE / "forker.py", HERE / "scenario.py", json.dumps(listed)]
     result = jobs.run(command, deadline=300)
     assert result.code == 0, result.output
 

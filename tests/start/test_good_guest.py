@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 
 import jobs
 import numpy as np
@@ -10,8 +11,9 @@ import pytest
 import commlib
 
 
-def on_mpi(tmp_path, source, env=None, ranks=2):
-    result = jobs.run(jobs.under_mpirun(ranks, jobs.script(tmp_path, source)), env, deadline=90)
+def on_mpi(tmp_path, source, env=None, ranks=2, python=sys.executable):
+    command = jobs.under_mpirun(ranks, jobs.script(tmp_path, source), python=python)
+    result = jobs.run(command, env, deadline=90)
     assert result.code == 0 and result.output.count("all well") == ranks, result.output
 
 
@@ -29,7 +31,7 @@ def test_a_later_process_group_finds_its_port_and_variables_as_they_were(tmp_pat
         print("all well")
     """
     env = {"MASTER_ADDR": "127.0.0.2", "MASTER_PORT": str(jobs.free_ports(1)[0])}
-    on_mpi(tmp_path, source, env | {"GLOO_SOCKET_IFNAME": "lo"})
+    on_mpi(tmp_path, source, env | {"GLOO_SOCKET_IFNAME": "lo"}, python=jobs.WARM)
 
 
 @pytest.mark.job

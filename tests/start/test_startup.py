@@ -36,7 +36,7 @@ def test_slurm_with_and_without_srun(tmp_path):
     step = batch | {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "localhost"}
     step |= {"SLURM_STEP_NUM_NODES": "1", "MASTER_PORT": str(jobs.free_ports(1)[0])}
     worlds = [batch, step, step | {"SLURM_PROCID": "1", "SLURM_LOCALID": "1"}]
-    processes = [jobs.start([sys.executable, script], env) for env in worlds]
+    processes = [jobs.start([jobs.WARM, script], env) for env in worlds]
     assert [jobs.finish(process).output.splitlines()[-1] for process in processes] == [
         "local 0/1 local 0 got 0",
         "torch 0/2 local 0 got 1",

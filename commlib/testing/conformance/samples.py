@@ -17,7 +17,7 @@ UFUNCS = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maxim
 def noise(seed: Any, shape: int | tuple[int, ...], dtype: Any = np.uint8) -> Array:
     """Random bits, so NaN payloads and negative zeros turn up too."""
     array = np.empty(shape, dtype)
-    bits = np.frombuffer(np.random.default_rng(seed).bytes(array.nbytes), np.uint8)
+    bits = np.random.PCG64(seed).random_raw(array.nbytes // 8 + 1).view(np.uint8)[: array.nbytes]
     array.reshape(-1).view(np.uint8)[:] = bits & 1 if array.dtype == bool else bits
     return array
 
