@@ -6,7 +6,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-import warm
 
 from commlib.testing import pool
 
@@ -62,6 +61,8 @@ def pytest_configure(config):
     """Where tests run side by side, has jobs and pools fork from one import of torch."""
     # Only the pytest that starts the workers has "tx". A GPU's driver does not survive a fork.
     if config.getoption("tx", None) and "WARM_PYTHON" not in os.environ and not HAS_GPU:
+        import warm  # not at the top, as scripts/gpu-check runs this file outside pytest
+
         stack = ExitStack()
         config.add_cleanup(stack.close)
         os.environ["WARM_PYTHON"] = stack.enter_context(warm.python())

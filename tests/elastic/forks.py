@@ -7,6 +7,7 @@ import socket
 import torch.distributed  # noqa: F401
 
 CONTEXT = multiprocessing.get_context("fork")
+_claims = []
 gc.freeze()
 
 
@@ -17,5 +18,8 @@ def fork(function, *arguments):
 
 
 def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+    """The port stays bound, so the kernel gives it to no other test, yet a server may take it."""
+    _claims.append(claim := socket.socket())
+    claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    claim.bind(("127.0.0.1", 0))
+    return f"127.0.0.1:{claim.getsockname()[1]}"

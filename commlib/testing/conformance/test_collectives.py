@@ -23,7 +23,7 @@ def operands(seed, ranks, shape, dtype):
     """Integers use all their bits. Floats are small and whole, so no order of summing rounds."""
     if dtype.kind in "biu":
         return [noise([seed, rank], shape, dtype) for rank in range(ranks)]
-    real, imaginary = np.random.default_rng(seed).integers(-3, 4, (2, ranks, *shape))
+    real, imaginary = np.random.default_rng(seed).integers(-3, 4, (2, ranks, *shape), np.int8)
     values = real + 1j * imaginary if dtype.kind == "c" else real.astype(np.float32)
     return [np.asarray(value).astype(dtype) for value in values]
 
