@@ -179,6 +179,7 @@ class Job:
     absent: Callable[[], str]  # names the ranks that have not started, as far as is known
     close: Callable[[], None] = lambda: None  # closes the communicator, before its transport ends
     check: Callable[[], None] = lambda: None  # raises if the start has been called off
+    is_child: bool = False  # whether the communicator comes from a join or from `shrink`
 
     @property
     def wrapping(self) -> bool:

@@ -33,6 +33,7 @@ class CudaAwareMpi:
     """Both the `DeviceTransport` and its one link."""
 
     has_collectives = False
+    starts_cold = False  # and a warm-up would crash an MPI that is not as CUDA-aware as it says
 
     def __init__(self, comm: MPI.Intracomm, runtime: str) -> None:
         self.runtime = runtime

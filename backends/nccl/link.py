@@ -14,6 +14,7 @@ from commlib.errors import BackendUnavailable
 from commlib.protocol import Job, Span
 
 from .. import nccl_settings
+from ..nccl_members import LocalMembers
 
 if not getattr(nccl, "available", False):
     raise ImportError("CuPy cannot find the NCCL library")
@@ -45,7 +46,10 @@ class NcclLink:
     def __init__(self, size: int, token: bytes, rank: int, device: int) -> None:
         self._size, self._rank, self._device = size, rank, cupy.cuda.Device(device)
         self._device.use()
-        self._comm = nccl.NcclCommunicator(size, token, rank)
+        self._members = LocalMembers()
+        with nccl_settings.network(), self._members.meeting(token, rank, size):
+            self._comm = nccl.NcclCommunicator(size, token, rank)
+        self.leave = self._members.leave
         self._ending = threading.Lock()
         self._ended = False
 
@@ -105,14 +109,17 @@ class NcclLink:
 
     def close(self) -> None:
         self._end("destroy")
+        self._members.forget()
 
     def abort(self) -> None:
+        self._members.forget()
         self._end("abort")
 
 
 class CupyNccl:
     runtime = "cupy"
     has_collectives = True
+    obstacle = staticmethod(nccl_settings.obstacle)
 
     def __init__(self, job: Job) -> None:
         if not runtime_named("cupy").count():
@@ -124,8 +131,12 @@ class CupyNccl:
         self._device = device
         nccl_settings.configure(self._job, shared)
 
+    def facts(self) -> dict[str, str]:
+        return nccl_settings.facts(nccl.get_version())
+
     def new_token(self) -> bytes:
-        return bytes(nccl.get_unique_id())
+        with nccl_settings.network():
+            return bytes(nccl.get_unique_id())
 
     def open_link(self, members: Sequence[int], token: bytes) -> NcclLink:
         return NcclLink(len(members), token, members.index(self.rank), self._device)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -13,9 +12,11 @@ import torch
 
 from commlib.arrays import runtime_named
 from commlib.arrays.dtypes import BY_NAME
+from commlib.errors import BackendUnavailable
 from commlib.protocol import Job, Span
 
 from .. import nccl_settings
+from ..nccl_members import LocalMembers
 from .rendezvous import Meeting
 from .stores import dist
 from .waiters import FOREVER
@@ -27,7 +28,10 @@ _GROUP_SETTINGS = {
     # having the trainer's own groups end it. `Work.wait` would hold the host, so it is not used.
     "TORCH_NCCL_BLOCKING_WAIT": "1",
     "TORCH_NCCL_NAN_CHECK": "0",  # NaN is a value like any other, and the warm-up's are arbitrary
+    # With no watchdog to retire them, torch's flight recorder would otherwise keep freed events.
+    "TORCH_NCCL_CUDA_EVENT_CACHE": "1",
 }
+_SUCCESS = 0  # of torch's WorkResult
 _WHOLE_LINKS = 2  # those that `init` opens, before any sub-group's
 _setting = threading.Lock()
 
@@ -59,8 +63,9 @@ class TorchNcclLink:
         ("int8", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64")
     )
 
-    def __init__(self, group: Any, device: int) -> None:
-        self._group, self._device = group, device
+    def __init__(self, group: Any, device: int, members: LocalMembers) -> None:
+        self._group, self._device, self._members = group, device, members
+        self.leave = members.leave
         self._runtime = runtime_named(TorchNccl.runtime)
         self._probe: Any = None  # any of the group's works, through which `check` asks NCCL
 
@@ -127,19 +132,20 @@ class TorchNcclLink:
     def check(self) -> None:
         """`is_completed` asks NCCL about the whole communicator, even once the work is over.
 
-        Only a watchdog reports success through the work's future, so here any result is an error.
         The group's own `get_error` is the watchdog's too, and knows nothing of graphs.
         """
         if (probe := self._probe) is not None:
             probe.is_completed()
-            if probe.get_future_result().done():
+            if (result := probe.get_future_result()).done() and int(result.value()) != _SUCCESS:
                 raise RuntimeError("NCCL reports an error, which torch has logged")
 
     def close(self) -> None:
         self._runtime.bind(self._device)
         self._group.shutdown()
+        self._members.forget()
 
     def abort(self) -> None:
+        self._members.forget()
         self._runtime.bind(self._device)
         self._group.abort()
 
@@ -147,14 +153,27 @@ class TorchNcclLink:
 class TorchNccl:
     runtime = "torch"
     has_collectives = True
+    obstacle = staticmethod(nccl_settings.obstacle)
 
     def __init__(self, meeting: Meeting, job: Job) -> None:
         self._meeting, self._job = meeting, job
         self._opened = 0
 
     def bind(self, device: int, shared: bool) -> None:
+        if not hasattr(dist, "ProcessGroupNCCL"):
+            raise BackendUnavailable("this torch has no ProcessGroupNCCL; use backend 'nccl'")
+        # A group's send tells the allocator of its tensor, and this one knows only its own blocks.
+        if torch.cuda.get_allocator_backend() == "cudaMallocAsync":
+            raise BackendUnavailable(
+                "backend 'torch' cannot use NCCL with the cudaMallocAsync allocator; use backend "
+                "'nccl', or torch's default allocator"
+            )
         self._device = device
         nccl_settings.configure(self._job, shared)
+
+    def facts(self) -> dict[str, str]:
+        version = dist.ProcessGroupNCCL.get_runtime_nccl_version()
+        return nccl_settings.facts(".".join(map(str, version)))
 
     def new_token(self) -> bytes:
         return os.urandom(16)
@@ -169,21 +188,13 @@ class TorchNccl:
         options.group_name = f"commlib-{token.hex()}"
         store = dist.PrefixStore(token.hex(), meeting.store)
         runtime_named(self.runtime).bind(self._device)
+        seat, near = (members.index(meeting.rank), len(members)), LocalMembers()
         with _group_settings():
-            group = dist.ProcessGroupNCCL(store, members.index(meeting.rank), len(members), options)
-        group.eager_connect_single_device(torch.device("cuda", self._device))
-        return TorchNcclLink(group, self._device)
+            group = dist.ProcessGroupNCCL(store, *seat, options)
+        with nccl_settings.network(), near.meeting(token, *seat):
+            group.eager_connect_single_device(torch.device("cuda", self._device))
+        return TorchNcclLink(group, self._device, near)
 
 
 def transport(meeting: Meeting, job: Job) -> TorchNccl | None:
-    if not (dist.is_nccl_available() and torch.cuda.is_available()):
-        return None
-    # A group's send tells the allocator of its tensor, and this one knows only its own blocks.
-    if torch.cuda.get_allocator_backend() == "cudaMallocAsync":
-        if meeting.rank == 0:
-            logging.getLogger("commlib").warning(
-                "commlib: backend 'torch' cannot use NCCL with the cudaMallocAsync allocator, so "
-                "GPU arrays go through the host. Use backend 'nccl', or torch's default allocator"
-            )
-        return None
-    return TorchNccl(meeting, job)
+    return TorchNccl(meeting, job) if torch.cuda.is_available() else None

@@ -92,6 +92,10 @@ class CupyRuntime(Runtime):
     def count(self) -> int:
         return _count()
 
+    def current_device(self) -> int | None:
+        has_context = self.count() and _cuda.driver.ctxGetCurrent()
+        return int(_cuda.runtime.getDevice()) if has_context else None
+
     def bind(self, device: int) -> None:
         _cuda.Device(device).use()
 

@@ -50,6 +50,10 @@ class Runtime(ABC):
         return self.count() > 0
 
     @abstractmethod
+    def current_device(self) -> int | None:
+        """This thread's GPU, or None if CUDA has not started. It never starts it."""
+
+    @abstractmethod
     def bind(self, device: int) -> None:
         """Makes `device` this thread's current GPU."""
 
@@ -73,12 +77,8 @@ class Runtime(ABC):
     @abstractmethod
     def capturing(self, device: int, stream: int) -> bool: ...
 
-    def destroy_graphs(self) -> bool:
-        """Runs at exit, where this framework cannot leave graphs to the interpreter's end.
-
-        True if there were any.
-        """
-        return False
+    def destroy_graphs(self) -> None:  # noqa: B027 - most need not
+        """Runs at exit, where this framework cannot leave graphs to the interpreter's end."""
 
     @abstractmethod
     def record(self, device: int, stream: int) -> Event: ...

@@ -69,6 +69,9 @@ class TorchRuntime(Runtime):
     def started(self) -> bool:
         return bool(_cuda.is_initialized())
 
+    def current_device(self) -> int | None:
+        return int(_cuda.current_device()) if self.started() else None
+
     def bind(self, device: int) -> None:
         _cuda.set_device(device)
 
@@ -98,11 +101,10 @@ class TorchRuntime(Runtime):
         with self.using(device, stream):
             return bool(_cuda.is_current_stream_capturing())
 
-    def destroy_graphs(self) -> bool:
-        graphs = [each for each in gc.get_objects() if issubclass(type(each), _cuda.CUDAGraph)]
-        for graph in graphs:
-            graph.reset()
-        return bool(graphs)
+    def destroy_graphs(self) -> None:
+        for each in gc.get_objects():
+            if issubclass(type(each), _cuda.CUDAGraph):
+                each.reset()
 
     def record(self, device: int, stream: int) -> _Event:
         return _Event(device, stream)

@@ -38,7 +38,10 @@ class Card:
         self.captured: list[object] = []  # memory that graphs use
         self.kept: deque[_Kept] = deque()
 
-    def choose_by(self, local_rank: int) -> None:
+    def choose(self, device: int | None, local_rank: int) -> None:
+        """Takes the program's device if it has one, and otherwise one by local rank when needed."""
+        if device is not None:
+            self._device = device
         self._local_rank = local_rank
 
     def device(self) -> int | None:

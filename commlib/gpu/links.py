@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
 from queue import SimpleQueue
-from time import monotonic, sleep
+from time import monotonic
 
 from commlib.arrays import runtime_named
 from commlib.arrays.capture import relaxed_capture
@@ -27,7 +27,7 @@ from commlib.interrupts import is_interrupt, reraise_interrupt
 from commlib.protocol import DeviceLink, DeviceTransport, Span
 from commlib.runtime.engine import local_failure
 
-_GOODBYE_SECONDS = 0.5  # for the peers to be told, before an abort or the process's end
+_OVERDUE_SECONDS = 0.5  # many times the longest pause between two polls
 
 
 class GpuTransfer(Slot):
@@ -72,17 +72,20 @@ class Links:
         self._calling: dict[DeviceLink, threading.Lock] = {}  # NCCL allows one thread at a time
         self._captured: set[DeviceLink] = set()
         self._stopped = threading.Event()
-        self._aborting: list[threading.Thread] = []
+        self._aborting: list[teardown.Ending] = []
+        self._aborted: set[DeviceLink] = set()
+        self._expired: CommTimeout | None = None  # a deadline that no poll came to
 
-    def attach(self, transport: DeviceTransport, link: DeviceLink, stream: int | None) -> None:
+    def attach(self, transport: DeviceTransport, links: Sequence[DeviceLink], stream: int) -> None:
         card, runtime = self._card, runtime_named(transport.runtime)
-        card.stream = runtime.new_stream(card.own_device()) if stream is None else stream
-        self.open.append(link)
+        card.stream = stream
+        self.open += links
         self.transport, card.runtime, self._engine.gpu_in_use = transport, runtime, True
         threading.Thread(target=self._launch_all, name="commlib-gpu", daemon=True).start()
         if self._engine.threaded:
             standby = partial(stand_by, card, self._stopped)
             threading.Thread(target=standby, name="commlib-gpu-standby", daemon=True).start()
+            threading.Thread(target=self._oversee, name="commlib-gpu-deadline", daemon=True).start()
 
     def stream_beside(self, link: DeviceLink) -> int:
         """Each link has its own, as ranks may start two groups' collectives in either order."""
@@ -211,6 +214,8 @@ class Links:
         with relaxed_capture():
             for link in {watch.link for watch in self.watches + self._graphs}:
                 link.check()
+        if self._expired is not None:  # an aborted transfer reads as done
+            raise self._expired
         self.watches = unfinished
 
     def poll(self) -> None:
@@ -223,15 +228,32 @@ class Links:
         except Exception as error:
             reraise_interrupt(error)
             what = next((watch.what for watch in self.watches + self._graphs), "a copy")
-            engine.fail_gpu(PeerError(f"rank {engine.rank}: {what} failed on the GPU: {error}"))
+            failure = PeerError(f"rank {engine.rank}: {what} failed on the GPU: {error}")
+            engine.fail_gpu(self._expired or failure)
             return
         if engine.gpu_failure() is not None:
             return
         if ready or (self._launching and self._launching[0].event is not None):
             engine.change(self._report, ready)
         if self.watches and now > self.watches[0].deadline:
-            text = f"{self.watches[0].what} was still unfinished on the GPU"
-            engine.fail_gpu(CommTimeout(f"rank {engine.rank}: {text} after {engine.timeout:g} s"))
+            engine.fail_gpu(self._timeout(self.watches[0]))
+
+    def _timeout(self, watch: Watch) -> CommTimeout:
+        text = f"{watch.what} was still unfinished on the GPU after {self._engine.timeout:g} s"
+        return CommTimeout(f"rank {self._engine.rank}: {text}")
+
+    def _oversee(self) -> None:
+        """Keeps the deadline when CUDA blocks the polls, so it calls no CUDA and takes no lock."""
+        late: list[Watch] = []
+        while not self._stopped.wait(_OVERDUE_SECONDS):
+            before, late = late, [each for each in self.watches[:1] if monotonic() > each.deadline]
+            if late and late == before:
+                self._expired = self._timeout(late[0])
+                if self._exit_on_failure:
+                    _log(self._expired)
+                    os._exit(1)
+                self._abort(self.open, 0)
+                return
 
     def verify(self) -> None:
         """Raises if any GPU work so far has failed, even if no poll has come upon that yet."""
@@ -267,24 +289,23 @@ class Links:
         links, self.open = self.open, []
         if self.spoilt:
             error.args = (f"{error}\nGPU data that this rank has received since is undefined.",)
-            logging.getLogger("commlib").error("commlib: %s: %s", type(error).__name__, error)
+            _log(error)
             if self._exit_on_failure:
                 teardown.never_free(links)  # so the streams stay stuck, and nothing reads that data
-                threading.Timer(_GOODBYE_SECONDS, os._exit, [1]).start()
+                threading.Timer(teardown.GOODBYE_SECONDS, os._exit, [1]).start()
                 return
-        # All at once, since one link's abort waits for the kernels that are stuck in another.
-        for link in links:
-            self._aborting += teardown.in_background([partial(self._abort, link, in_use)])
+        self._abort(links, teardown.GOODBYE_SECONDS * in_use)
 
-    def _abort(self, link: DeviceLink, in_use: bool) -> None:
-        """Pauses first if anything is in flight, for two reasons.
+    def _abort(self, links: Sequence[DeviceLink], pause: float) -> None:
+        """Aborts links after a pause, which work in flight needs for two reasons.
 
         An aborted kernel may pass undefined data on, so the peers must hear of the failure first.
         And abort frees the link, so a call must leave it. One that stays is waiting for a peer,
         and only abort ends it. No call enters after a failure.
         """
-        sleep(_GOODBYE_SECONDS * in_use)
-        link.abort()
+        links = [link for link in links if link not in self._aborted]
+        self._aborted.update(links)
+        self._aborting += teardown.abort(links, pause)
 
     def close(self, links: Sequence[DeviceLink]) -> None:
         def forget() -> list[DeviceLink]:
@@ -299,8 +320,7 @@ class Links:
             self._calling.pop(link, None)
             if link in self._captured:
                 teardown.never_free(link)  # NCCL would wait until the program drops its graphs
-        if calls := [link.close for link in closing if link not in self._captured]:
-            teardown.join(teardown.in_background(calls))
+        teardown.close([link for link in closing if link not in self._captured])
 
     def shut_down(self) -> None:
         self._launches.put(None)
@@ -310,6 +330,10 @@ class Links:
         for watch in self.watches:
             if watch.event is not None:
                 self._card.keep([watch.event], watch.memory)
+
+
+def _log(error: CommError) -> None:
+    logging.getLogger("commlib").error("commlib: %s: %s", type(error).__name__, error)
 
 
 def _is_ready(slot: Slot) -> bool:

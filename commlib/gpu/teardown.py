@@ -7,52 +7,97 @@ import ctypes
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from time import monotonic
+from functools import partial
+from math import inf
+from time import monotonic, sleep
 from weakref import WeakSet
 
 from commlib.arrays import imported_runtimes
 from commlib.arrays.capture import set_capture_mode
+from commlib.protocol import DeviceLink
 
-_JOIN_SECONDS = 3.0  # NCCL's destroy may wait for ranks that are still at work
+GOODBYE_SECONDS = 0.5  # for the peers to be told, before an abort or the process's end
+_JOIN_SECONDS = 3.0  # for a thread that is inside NCCL
+_GRACE_SECONDS = 0.1  # for members that close at about the same time, and for the last bytes
 
-_THREADS: WeakSet[threading.Thread] = WeakSet()
+
+class Ending(threading.Thread):
+    """Ends links, one after another."""
+
+    def __init__(self, links: Sequence[DeviceLink], end: Callable[[Ending, DeviceLink], None]):
+        super().__init__(name="commlib-gpu-close", daemon=True)
+        self.links, self._end = links, end
+        self.waits_since = inf  # for the link's other members, outside NCCL
+
+    def run(self) -> None:
+        set_capture_mode()
+        for link in self.links:
+            with suppress(Exception):  # the link is being given up either way
+                self._end(self, link)
+
+
+_THREADS: WeakSet[Ending] = WeakSet()
+_EXITING = threading.Event()
 
 
 def never_free(thing: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
-def in_background(calls: Sequence[Callable[[], None]]) -> list[threading.Thread]:
-    """Makes the calls one after another, and gives the thread that does so, if one started."""
-
-    def run() -> None:
-        set_capture_mode()
-        for call in calls:
-            with suppress(Exception):  # the link is being given up either way
-                call()
-
-    thread = threading.Thread(target=run, name="commlib-gpu-close", daemon=True)
+def _start(thread: Ending) -> list[Ending]:
     try:
         thread.start()
     except RuntimeError:  # some Python versions start no threads at exit, which frees the link too
-        never_free(calls)  # its destructor could block
+        never_free(thread.links)  # a destructor could block
         return []
     _THREADS.add(thread)
     return [thread]
 
 
-def join(threads: Sequence[threading.Thread]) -> None:
+def close(links: Sequence[DeviceLink]) -> None:
+    """Closes links that are idle. If their other members are still at work, that happens later."""
+    if links:
+        join(_start(Ending(links, _close)))
+
+
+def _close(thread: Ending, link: DeviceLink) -> None:
+    thread.waits_since = monotonic()
+    try:
+        are_all_here = getattr(link, "leave", lambda: True)()
+    finally:
+        thread.waits_since = inf
+    if _EXITING.is_set():
+        never_free(link)
+    elif are_all_here:
+        link.close()
+    else:
+        _abort(_GRACE_SECONDS, thread, link)
+
+
+def abort(links: Sequence[DeviceLink], pause: float) -> list[Ending]:
+    """Aborts links all at once, since one's abort waits for the kernels stuck in another."""
+    return [each for link in links for each in _start(Ending([link], partial(_abort, pause)))]
+
+
+def _abort(pause: float, _: Ending, link: DeviceLink) -> None:
+    sleep(pause)
+    link.abort()
+
+
+def join(threads: Sequence[Ending]) -> None:
     end = monotonic() + _JOIN_SECONDS
     for thread in threads:
-        thread.join(max(end - monotonic(), 0))
+        while thread.is_alive() and monotonic() < min(end, thread.waits_since + _GRACE_SECONDS):
+            thread.join(0.01)
 
 
 @atexit.register
 def _finish_before_python_does() -> None:
-    """An abort waits for the graphs that captured its link.
-
-    If they died with the interpreter, its thread would wake inside torch and end in SIGABRT.
-    """
+    """Leaves no thread inside torch, where one that woke during the exit would end in SIGABRT."""
+    _EXITING.set()
     threads = [thread for thread in _THREADS if thread.is_alive()]
-    if threads and any([runtime.destroy_graphs() for runtime in imported_runtimes()]):
-        join(threads)
+    never_free([thread.links for thread in threads])
+    if inside := [thread for thread in threads if thread.waits_since == inf]:
+        for runtime in imported_runtimes():
+            runtime.destroy_graphs()  # an abort waits for the graphs that captured its link
+        join(inside)

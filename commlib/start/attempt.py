@@ -27,9 +27,10 @@ class Attempt:
         seat: tuple[int, int],
         address: tuple[str, int],
         place: MeetingPlace | None,
+        join_by: float | None = None,
     ) -> None:
         here = Launch("address", *seat, parent.local_rank, False, address)
-        self._opening = Opening(*backends, settings, here, None, is_child=True)
+        self._opening = Opening(*backends, settings, here, None, is_child=True, join_by=join_by)
         self._place = place
         self._lock = threading.Lock()
         self.comm: Communicator | None = None

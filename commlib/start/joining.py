@@ -88,7 +88,8 @@ class _Join:
         comm, (host, port, others) = self.comm, facts
         size = comm.world_size + others
         seat = comm.rank + (0 if is_first else others), size
-        attempt = Attempt(comm._session, ("torch",) * 2, settings, seat, (host, port), self.place)
+        backends, address = ("torch", "torch"), (host, port)
+        attempt = Attempt(comm._session, backends, settings, seat, address, self.place, end)
         with ExitStack() as undo:
             undo.callback(attempt.call_off, "the join was given up")
             start = monotonic()

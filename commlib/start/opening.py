@@ -6,13 +6,14 @@ import os
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import count
+from pathlib import Path
 
 from commlib.arrays import HOST, OWN_GPU, parse_device
 from commlib.communicator import Communicator
-from commlib.config import Config
+from commlib.config import Config, amended
 from commlib.errors import CommError, ConfigError, PeerError
 from commlib.gpu.hooks import Gpu
 from commlib.protocol import Job, P2PBackend
@@ -25,12 +26,14 @@ from commlib.start import gpu_links, registry, watchdog
 from commlib.start.launch import Launch
 
 _starts = count()
+_MOST_JOIN_LINK_SECONDS = 60.0  # a trainer stands still while a join's GPU links connect
 
 
 class Opening:
     """`group` is what `wrap` was given, or what the threads of one process share.
 
     A child is joined or shrunk. Its start may fail, or be called off, with no harm to the process.
+    `join_by` is the time at which a join will be called off.
     """
 
     def __init__(
@@ -41,6 +44,7 @@ class Opening:
         here: Launch,
         group: object,
         is_child: bool = False,
+        join_by: float | None = None,
     ) -> None:
         registry.check_name(name, "backend")
         registry.check_name(host, "host_backend")
@@ -53,7 +57,7 @@ class Opening:
             self._folder = f"{env.get('TMPDIR', '/tmp')}/commlib-{job_name}-{next(_starts)}"
         self.hosts: tuple[str, ...] = ()  # each rank's
         self.called_off: CommError | None = None
-        self._is_child = is_child
+        self._is_child, self._join_by = is_child, join_by
         self._session: Session | None = None
         self._job = Job(
             rank=here.rank,
@@ -70,6 +74,7 @@ class Opening:
             absent=partial(watchdog.absent, self._folder, here.world_size),
             close=self._close,
             check=self._check,
+            is_child=is_child,
         )
 
     def _start_host(self) -> P2PBackend:
@@ -131,21 +136,41 @@ class Opening:
         engine = session.engine
         transport = getattr(engine.backend, "gpu", None)
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
-        facts = (socket.gethostname(), settings.max_message_bytes, transport is not None, stamp)
+        may_choose = self._device in (None, OWN_GPU) and not self._is_child
+        current = gpu_links.current_device() if may_choose else None
+        facts = (_this_host(), settings.max_message_bytes, transport is not None, stamp, current)
         everyone = comm.all_gather((*facts, engine.core.isolates))
-        hosts, limits, have_gpus, stamps, isolating = zip(*everyone)
+        hosts, limits, have_gpus, stamps, currents, isolating = zip(*everyone)
         self.hosts, engine.has_natives = hosts, not any(isolating)
         on_this_host = hosts[: comm.rank].count(hosts[comm.rank])
         session.local_rank = on_this_host if local_rank is None else local_rank
-        session.gpu.card.choose_by(session.local_rank)
-        if all(have_gpus):
-            gpu_links.connect(comm, session, transport, hosts, self._job)
+        near = [each for host, each in zip(hosts, currents) if host == hosts[comm.rank]]
+        if (chosen := gpu_links.programs_choice(current, near, self._job)) is not None:
+            self.settings = amended(settings, {"device": chosen})  # which children inherit
+        session.gpu.card.choose(chosen, session.local_rank)
+        # A join is mostly for messages, so its collectives take no GPU memory until they are used.
+        terms = self._job, self._link_seconds(), self._join_by is None
+        gpu_links.Linking(comm, session.gpu, transport, *terms).run(hosts, have_gpus)
         if (warm_up := getattr(engine.backend, "warm_up", None)) is not None:
             warm_up()
         engine.set_limit(min(limits))  # so that it is always the sender who refuses
         if settings.trace is not None:
             session.start_trace(Trace(settings.trace, comm.rank, stamps[0]))
         session.whole.view.counts = Counts()
+
+    def _link_seconds(self) -> float:
+        """Half of the time that is left, so that the start can still succeed without GPU links."""
+        seconds = self.settings.timeout / 2
+        if self._join_by is None:
+            return seconds
+        return min(seconds, (self._join_by - time.monotonic()) / 2, _MOST_JOIN_LINK_SECONDS)
+
+
+def _this_host() -> str:
+    """Names this host as NCCL does: clones may share a name, but never their kernel's boot id."""
+    with suppress(OSError):
+        return f"{socket.gethostname()} {Path('/proc/sys/kernel/random/boot_id').read_text()}"
+    return socket.gethostname()
 
 
 def opening_of(comm: Communicator) -> Opening:

@@ -146,3 +146,13 @@ def side_stream():
 
 def swap(comm, obj, **options):
     return comm.sendrecv(obj, 1 - comm.rank, 1 - comm.rank, **options)
+
+
+@contextmanager
+def joined(comm, **options):
+    """Joins the two ranks as if each were a job. `options` are rank 1's."""
+    with comm.split(comm.rank) as job:
+        listener = None if comm.rank else job.listen("127.0.0.1:0")
+        address = comm.broadcast(listener and listener.address)
+        with listener.accept() if listener else job.connect(address, **options) as both:
+            yield both

@@ -123,6 +123,22 @@ def test_a_stuck_transfer_times_out_while_the_program_is_inside_the_driver(comm,
         comm.barrier()
 
 
+@standin_only
+@pytest.mark.ranks(2, backends=["nccl"], deadline=30)
+def test_a_stuck_transfer_times_out_even_if_cuda_answers_no_query(comm):
+    x = cp.zeros(LARGE, "f4")
+    comm.all_reduce(x).get()
+    if comm.rank == 0:
+        with pytest.raises(commlib.PeerError, match="unfinished on the GPU"):
+            comm.recv(1)
+        return
+    set_timeout(comm, 0.3)
+    with pytest.raises(commlib.CommTimeout, match="unfinished on the GPU.*\n.*undefined"):
+        comm.all_reduce(x, check=False)
+        with cp.standin.blocked_queries():
+            comm.barrier(timeout=20)
+
+
 @pytest.mark.parametrize("thread", ["caller", "background"])
 @pytest.mark.ranks(2, backends=DIRECT, deadline=30)
 def test_a_cold_call_has_a_deadline(comm, thread, monkeypatch):

@@ -2,18 +2,23 @@
 
 import gc
 import logging
+import sys
+import threading
 import time
+from functools import partial
 from types import SimpleNamespace
 
 import jobs
 import pytest
 from devices import (
     ANY,
+    DIRECT,
     LARGE,
     REAL,
     busy,
     cp,
     forbid,
+    joined,
     late,
     own_gpu,
     real_only,
@@ -48,6 +53,33 @@ def test_each_rank_is_bound_to_its_gpu_and_sharing_gets_one_notice(caplog):
     assert all("slow" in notice and "\n" not in notice for notice in notices)
     if not REAL:
         assert {on for name, on in cp.standin.contexts if name.startswith("commlib")} == {device}
+
+
+@standin_only
+@pytest.mark.parametrize("start", ["init", "wrap"])
+@pytest.mark.ranks(2, backends=["nccl", "mpi"], deadline=120)
+def test_the_gpu_that_a_program_has_chosen_stays_its_own(comm, start, process_group):
+    from mpi4py import MPI
+
+    chosen, peer = 1 - comm.rank, 1 - comm.rank
+    opener = commlib.init if start == "init" else partial(commlib.wrap, MPI.COMM_WORLD)
+    with cp.cuda.Device(chosen), opener(backend=comm.backend, timeout=60) as other:
+        assert other.device == f"cuda:{chosen}" and cp.cuda.runtime.getDevice() == chosen
+        with joined(other) as both:
+            assert both.device == other.device and cp.cuda.runtime.getDevice() == chosen
+            got = swap(both, late(values(comm.rank)))
+            assert got.device.id == chosen
+            same(got, values(peer))
+
+
+@standin_only
+@pytest.mark.parametrize("device", [None, 1])
+@pytest.mark.ranks(2, backends=["nccl"], deadline=120)
+def test_wrap_never_changes_the_current_gpu(device):
+    from mpi4py import MPI
+
+    with cp.cuda.Device(0), commlib.wrap(MPI.COMM_WORLD, backend="nccl", device=device) as comm:
+        assert comm.device == f"cuda:{device or 0}" and cp.cuda.runtime.getDevice() == 0
 
 
 @pytest.mark.ranks(2, backends=ANY, deadline=120)
@@ -103,6 +135,19 @@ def test_mpi_gets_gpu_pointers_only_if_it_says_that_it_takes_them(monkeypatch):
             same(comm.all_reduce(got[2]), values(0) + values(1))
 
 
+@standin_only
+@pytest.mark.ranks(2, backends=["mpi"], deadline=120)
+def test_an_mpi_that_only_says_it_is_cuda_aware_works_without_direct(monkeypatch):
+    from commlib_backends.mpi import cuda_aware
+
+    monkeypatch.setattr(cuda_aware, "is_cuda_aware", lambda: True)
+    calls = []
+    monkeypatch.setattr(cuda_aware.CudaAwareMpi, "exchange", lambda *call: calls.append(call))
+    with commlib.init("mpi", timeout=60) as comm, comm.using(direct=False):
+        same(swap(comm, late(values(comm.rank))), values(1 - comm.rank))
+    assert not calls
+
+
 @real_only
 @pytest.mark.ranks(2, backends=["mpi"], deadline=60)
 def test_an_mpi_that_says_it_is_cuda_aware_takes_gpu_pointers(comm):
@@ -138,6 +183,46 @@ def test_close_delivers_what_is_in_flight(request):
         same(uploaded, values(peer))
         for array, n in zip(arrays, (3, 5, LARGE), strict=True):
             same(array, values(peer, n))
+
+
+@pytest.mark.parametrize("whole", [True, False])
+@pytest.mark.ranks(2, backends=DIRECT, deadline=120)
+def test_a_rank_may_close_long_before_its_peer(comm, whole):
+    before = 0 if REAL else cp.standin.open_communicators()
+    closing = commlib.init(comm.backend, timeout=60) if whole else comm.split(0)
+    same(closing.all_reduce(late(values(comm.rank))), values(0) + values(1))
+    closing.barrier()
+    if comm.rank == 0:
+        comm.recv(1)
+    began = time.monotonic()
+    closing.close()
+    assert REAL or time.monotonic() < began + 2.5  # commlib would leave NCCL's destroy after 3 s
+    if comm.rank == 1:
+        comm.send(None, 0)
+    comm.barrier()
+    for thread in threading.enumerate():
+        if thread.name == "commlib-gpu-close":
+            thread.join(20)
+            assert not thread.is_alive()
+    assert REAL or cp.standin.open_communicators() == before
+
+
+@pytest.mark.job
+def test_a_rank_may_close_after_its_peers_process_has_ended(tmp_path):
+    source = """
+        import os, sys, threading, time, commlib, cupy
+        rank, address = int(sys.argv[1]), sys.argv[2]
+        with commlib.init("nccl", address=address, rank=rank, world_size=2, timeout=60) as comm:
+            assert comm.all_reduce(cupy.ones(3)).tolist() == [2, 2, 2]
+            peer = comm.all_gather(os.getpid())[1]
+            while rank == 0 and os.path.exists(f"/proc/{peer}"):
+                time.sleep(0.01)
+        assert rank or "commlib-gpu-close" not in [each.name for each in threading.enumerate()]
+    """
+    script, address = jobs.script(tmp_path, source), f"127.0.0.1:{jobs.free_ports(1)[0]}"
+    ranks = [jobs.start([sys.executable, script, rank, address]) for rank in (1, 0)]
+    for result in [jobs.finish(rank, 60) for rank in ranks]:
+        assert result.code == 0 and "Traceback" not in result.output, result.output
 
 
 @pytest.mark.job

@@ -2,10 +2,11 @@
 
 import os
 import re
+import socket
 
 import jobs
 import pytest
-from devices import standin_only
+from devices import cp, standin_only
 
 import commlib
 
@@ -16,25 +17,34 @@ def nccl_variables():
     return {name: value for name, value in os.environ.items() if "NCCL" in name}
 
 
-@pytest.fixture
-def no_variables(monkeypatch):
-    monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if "NCCL" not in k})
-
-
 @standin_only
 @pytest.mark.ranks(2, backends=["nccl"], deadline=120)
-def test_variables_are_set_only_where_init_finds_a_shared_gpu(no_variables):
+def test_variables_are_set_only_where_init_finds_a_shared_gpu(fresh_nccl, caplog):
+    from cupy.cuda import nccl
     from mpi4py import MPI
 
     with commlib.init("nccl", timeout=60), commlib.wrap(MPI.COMM_WORLD, backend="nccl"):
         assert not nccl_variables()
-    with pytest.raises(commlib.CommError):
-        commlib.wrap(MPI.COMM_WORLD, backend="nccl", device=0, timeout=60)
-    assert not nccl_variables()
+    with commlib.wrap(MPI.COMM_WORLD, backend="nccl", device=0, timeout=60) as comm:
+        assert ("ranks 0 and 1 share a GPU" in caplog.text) == (comm.rank == 0)
+        assert not nccl_variables()
+    cp.standin.restart_nccl()
     os.environ["NCCL_IB_DISABLE"] = "0"
     with commlib.init("nccl", device=0, timeout=60):
-        assert nccl_variables().keys() == {"NCCL_HOSTID", "NCCL_SOCKET_IFNAME", "NCCL_IB_DISABLE"}
-        assert os.environ["NCCL_IB_DISABLE"] == "0"
+        assert nccl_variables().keys() == {"NCCL_HOSTID", "NCCL_IB_DISABLE"}
+        assert nccl.variables["NCCL_SOCKET_IFNAME"] == "lo"
+        assert nccl.variables["NCCL_IB_DISABLE"] == os.environ["NCCL_IB_DISABLE"] == "0"
+
+
+@standin_only
+@pytest.mark.parametrize("device", [None, 0])
+@pytest.mark.ranks(2, backends=["nccl"], deadline=120)
+def test_a_host_id_that_a_parent_was_given_is_not_used(fresh_nccl, caplog, device):
+    os.environ["NCCL_HOSTID"] = f"commlib-{socket.gethostname()}-{os.getppid()}"
+    with commlib.init("nccl", device=device, timeout=60) as comm:
+        ids = comm.all_gather(os.environ.get("NCCL_HOSTID"))
+    assert ids == [None, None] if device is None else len(set(ids)) == 2
+    assert "through the host" not in caplog.text
 
 
 def test_the_docs_name_each_variable():

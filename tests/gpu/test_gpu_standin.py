@@ -54,7 +54,7 @@ def test_a_graph_needs_its_temporaries():
 
 
 @pytest.mark.ranks(2, backends=["mpi"], deadline=60)
-def test_nccls_rules(comm, monkeypatch):
+def test_nccls_rules(comm, monkeypatch, fresh_nccl):
     from cupy.cuda import nccl
 
     peer = 1 - comm.rank
@@ -63,11 +63,13 @@ def test_nccls_rules(comm, monkeypatch):
         token = comm.broadcast(None if comm.rank else nccl.get_unique_id())
         return nccl.NcclCommunicator(2, token, comm.rank)
 
-    monkeypatch.delenv("NCCL_HOSTID", raising=False)
     with cp.cuda.Device(0):
         with pytest.raises(nccl.NcclError):
             connect()
         monkeypatch.setenv("NCCL_HOSTID", str(comm.rank))
+        with pytest.raises(nccl.NcclError):
+            connect()  # as it has read its variables already
+        cp.standin.restart_nccl()
         link, x = connect(), cp.asarray(np.float32([1, np.nan][comm.rank]))
         pointer, null = x.data.ptr, cp.cuda.Stream.null
 

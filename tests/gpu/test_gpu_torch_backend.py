@@ -5,7 +5,6 @@ import os
 import numpy as np
 import pytest
 from devices import (
-    REAL,
     capture,
     cp,
     forbid,
@@ -21,26 +20,7 @@ from devices import (
 
 import commlib
 
-pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True)
-def process_group(monkeypatch):
-    torch = pytest.importorskip("torch")
-    if REAL:
-        if not torch.cuda.is_available():
-            pytest.skip("torch sees no GPU")
-        return None
-    import process_group
-
-    from commlib_backends.torch_distributed import nccl
-
-    monkeypatch.setattr(nccl.TorchNccl, "runtime", "cupy")
-    monkeypatch.setattr(nccl.dist, "ProcessGroupNCCL", process_group.ProcessGroupNCCL, False)
-    monkeypatch.setattr(nccl.dist, "is_nccl_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: process_group.allocator)
-    return process_group
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("process_group")]
 
 
 @pytest.mark.ranks(2, backends=["torch"], deadline=120)
@@ -83,10 +63,12 @@ def test_an_nccl_error_is_raised_at_the_next_barrier_and_ends_no_process(comm, r
 @pytest.mark.ranks(2, backends=["torch"], deadline=120)
 def test_the_trainers_settings_neither_apply_nor_change(monkeypatch):
     monkeypatch.setenv("TORCH_NCCL_NAN_CHECK", "1")
+    monkeypatch.setenv("TORCH_NCCL_CUDA_EVENT_CACHE", "0")
     monkeypatch.delenv("TORCH_NCCL_BLOCKING_WAIT", raising=False)
     with commlib.init("torch", timeout=60) as comm, own_gpu(comm):
         assert np.isnan(comm.all_reduce(cp.asarray(np.float32([np.nan]))).get())
         assert os.environ["TORCH_NCCL_NAN_CHECK"] == "1"
+        assert os.environ["TORCH_NCCL_CUDA_EVENT_CACHE"] == "0"
         assert "TORCH_NCCL_BLOCKING_WAIT" not in os.environ
 
 
@@ -98,6 +80,16 @@ def test_the_async_allocator_gets_a_notice_and_the_host_path(process_group, monk
         x = cp.asarray(values(comm.rank))
         same(comm.all_to_all([x[:3], x[3:6]])[0], values(0)[3 * comm.rank :][:3])
         assert ("cudaMallocAsync" in caplog.text) == (comm.rank == 0)
+
+
+@standin_only
+@pytest.mark.ranks(2, backends=["torch"], deadline=120)
+def test_a_group_that_reports_its_successes_has_not_failed(process_group, monkeypatch, caplog):
+    monkeypatch.setattr(process_group, "reports_success", True)
+    with commlib.init("torch", timeout=60) as comm:
+        same(comm.all_reduce(late(values(comm.rank))), values(0) + values(1))
+        comm.barrier()
+    assert not caplog.text
 
 
 @standin_only
@@ -121,18 +113,3 @@ def test_no_sub_group_comes_to_share_the_stream_of_messages(process_group, monke
                     same(comm.recv(0), values(0))
                     request = group.iall_reduce(x, check=False)
                 same(request.wait(), values(0) + values(1))
-
-
-@pytest.mark.ranks(2, backends=["torch"], deadline=120)
-def test_gpu_arrays_move_between_joined_jobs(comm):
-    job, peer = comm.split(comm.rank), 1 - comm.rank
-    listener = None if comm.rank else job.listen("127.0.0.1:0")
-    address = comm.broadcast(listener and listener.address)
-    with listener.accept() if listener else job.connect(address) as both:
-        assert both.device == comm.device
-        with forbid("to_host"):
-            moved = swap(both, late(values(comm.rank)))
-            want = cp.zeros_like(moved) if comm.rank else None
-            both.reshard(None if comm.rank else moved, out=want)
-        same(moved, values(peer))
-        same(want if comm.rank else moved, values(1))

@@ -4,6 +4,7 @@
 - Unless it is made under TORCH_NCCL_BLOCKING_WAIT=1, it has a watchdog, which answers an NCCL error
   by ending the process. If it is, `Work.wait` holds the host.
 - Under TORCH_NCCL_NAN_CHECK=1 it refuses to reduce NaN.
+- With neither a watchdog nor its cache of events, it leaves freed events in the flight recorder.
 - With the cudaMallocAsync allocator, it sends only tensors that start one of its blocks.
 """
 
@@ -18,6 +19,8 @@ from cupy import _ledger
 from cupy.cuda import nccl
 
 allocator = "native"
+reports_success = False  # through a work's future, even with no watchdog
+_SUCCESS, _COMM_ERROR = 0, 2
 _POOL_SIZE = 32
 _draws = defaultdict(count)
 _pools = {}
@@ -38,9 +41,13 @@ def _operation(tensor, options):
     return _code(tensor.dtype.name), _code(options.reduceOp.op.name.replace("PRODUCT", "PROD"))
 
 
+class _Result(Future):
+    value = Future.result
+
+
 class Work:
     def __init__(self, group):
-        self._group, self._end, self._result = group, group.stream.record(), Future()
+        self._group, self._end, self._result = group, group.stream.record(), _Result()
 
     def block_current_stream(self):
         cupy.cuda.get_current_stream().wait_event(self._end)
@@ -57,12 +64,13 @@ class Work:
             if self._group.has_watchdog:
                 _ledger.violation("torch's watchdog ended the process")
             if not self._result.done():
-                self._result.set_result("COMM_ERROR")
+                self._result.set_result(_COMM_ERROR)
         return self._result.done() or self._end.done
 
     def get_future_result(self):
-        if self._group.has_watchdog and self._end.done and not self._result.done():
-            self._result.set_result("SUCCESS")
+        is_told = self._group.has_watchdog or reports_success
+        if is_told and self._end.done and not self._result.done():
+            self._result.set_result(_SUCCESS)
         return self._result
 
 
@@ -74,6 +82,13 @@ class ProcessGroupNCCL:
         self._store, self._rank, self._size, self._options = store, rank, size, options
         self.has_watchdog = os.environ.get("TORCH_NCCL_BLOCKING_WAIT") != "1"
         self._checks_nan = os.environ.get("TORCH_NCCL_NAN_CHECK") == "1"
+        if not self.has_watchdog and os.environ.get("TORCH_NCCL_CUDA_EVENT_CACHE") == "0":
+            _ledger.violation("the flight recorder keeps events that have been freed")
+
+    @staticmethod
+    def get_runtime_nccl_version():
+        version = nccl.get_version()
+        return version // 10_000, version // 100 % 100, version % 100
 
     def rank(self):
         return self._rank

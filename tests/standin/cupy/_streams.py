@@ -8,7 +8,7 @@ from queue import SimpleQueue
 
 import numpy as np
 
-from cupy import _ledger
+from cupy import _driver, _ledger
 
 DEVICES = int(os.environ.get("CUPY_STANDIN_DEVICES", "2"))
 GLOBAL, RELAXED = 0, 2  # capture modes
@@ -19,6 +19,7 @@ _ERRORS = {
     _CAPTURED_EVENT: "cudaErrorCapturedEvent",
 }
 sticky_error = 0  # as after a kernel that has crashed
+queries_wait_for_nccl = False
 
 
 class CUDARuntimeError(RuntimeError):
@@ -31,6 +32,7 @@ class _Thread(threading.local):
 
     def __init__(self):
         self.device = 0
+        self.has_context = False
         self.allocator = None
         self.devices = []
         self.current = {}  # each device's stream
@@ -148,6 +150,7 @@ def set_device(device):
 
 def open_context():
     """Most CUDA calls do this on the thread's device, and a context takes memory there."""
+    here.has_context = True
     _ledger.contexts.add((threading.current_thread().name, here.device))
 
 
@@ -253,6 +256,8 @@ class Event:
 def query(handle):
     """Gives an event's status, and never raises."""
     event = _events[handle]
+    if queries_wait_for_nccl:
+        _driver.wait_for_nccl()
     open_context()
     if event._capture is not None:
         event._capture.error = _CAPTURED_EVENT

@@ -57,6 +57,16 @@ def crashed_kernel():
         _streams.sticky_error = 0
 
 
+@contextmanager
+def blocked_queries():
+    """A query of an event waits for NCCL's kernels, as if another thread held a lock of CUDA's."""
+    _streams.queries_wait_for_nccl = True
+    try:
+        yield
+    finally:
+        _streams.queries_wait_for_nccl = False
+
+
 def cuThreadExchangeStreamCaptureMode(reference):
     """Lets this module stand for the driver's library. It takes what `ctypes.byref` gives."""
     mode, here = reference._obj, _streams.here
@@ -79,6 +89,13 @@ def break_nccl(ends_early=False):
 
     for communicator in nccl._open.copy():
         communicator._break(ends_early)
+
+
+def restart_nccl():
+    """Makes NCCL read its variables again, as in a new process."""
+    from cupy.cuda import nccl
+
+    nccl.variables.clear()
 
 
 def open_communicators():

@@ -13,4 +13,4 @@ from cupy._streams import (  # noqa: F401
     Stream,
     get_current_stream,
 )
-from cupy.cuda import runtime  # noqa: F401
+from cupy.cuda import driver, runtime  # noqa: F401

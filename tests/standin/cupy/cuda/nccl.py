@@ -1,5 +1,7 @@
 """NCCL between processes of one host, with its rules enforced.
 
+- A process reads NCCL's variables once. Two ranks on one GPU of one host id are refused, and so are
+  ranks whose versions or NCCL_CUMEM_ENABLE differ.
 - A communicator runs one operation or group at a time, in the order of the calls, on any streams.
 - Transfers match first in, first out per peer. Sizes must be equal, and a send awaits its receive.
 - The first transfer with a peer in each direction, and each algorithm's first use, block the host.
@@ -7,6 +9,7 @@
 - One thread at a time may call a communicator, on its own GPU. `abort` may come from any, but
   it frees the communicator, so the only call that it may overlap is one that waits to connect.
 - `abort` frees stuck streams and leaves garbage. It returns when no other communicator is stuck.
+- `destroy` returns only once each member with this host id has called it too, aborted or died.
 - `abort` and `destroy` return only once every graph that has captured the communicator is gone.
 - Under CUDA_DEVICE_MAX_CONNECTIONS=1, all communicators' kernels run in the order of the calls.
 """
@@ -34,7 +37,7 @@ NCCL_FLOAT16, NCCL_FLOAT32, NCCL_FLOAT64, NCCL_BFLOAT16 = range(6, 10)
 _OPS = (np.add, np.multiply, np.fmax, np.fmin)  # fmax and fmin drop NaN
 _DTYPES = [np.dtype(each) for each in (*"bBiIqQefd", ml_dtypes.bfloat16)]
 _STATUS = {4: "INVALID_ARGUMENT", 5: "INVALID_USAGE", 6: "REMOTE_ERROR"}
-_IDENTITY, _READY, _DATA, _PART = b"i", b"r", b"d", b"p"
+_IDENTITY, _READY, _DATA, _PART, _DESTROY = b"i", b"r", b"d", b"p", b"x"
 _COUNTERPART = {b"S": b"R", b"R": b"S"}  # connecting to send or receive
 _RING, _TREE, _PAT = b"O", b"T", b"P"  # or for one of the collectives' algorithms
 _RING_FROM = 1 << 18
@@ -42,6 +45,7 @@ _RING_FROM = 1 << 18
 _open = set()
 _latest = {}  # by communicator, the (queue, position) of its latest operation
 call_seconds = 0.0  # how long each call stays inside its communicator
+variables = {}  # as this process first saw them
 
 
 class NcclError(RuntimeError):
@@ -66,7 +70,13 @@ def get_version():
     return 22809
 
 
+def _read_variables():
+    for name in ("NCCL_HOSTID", "NCCL_CUMEM_ENABLE", "NCCL_SOCKET_IFNAME", "NCCL_IB_DISABLE"):
+        variables.setdefault(name, os.environ.get(name))
+
+
 def get_unique_id():
+    _read_variables()
     return os.urandom(128)
 
 
@@ -96,11 +106,15 @@ class NcclCommunicator:
         self._calling = threading.Lock()
         self._error = self._ended = self._giving_up = self._running = self._connecting = False
         self._mesh = Mesh(f"standin-nccl-{commId[:12].hex()}", rank, ndev)
-        card = f"{os.environ.get('NCCL_HOSTID') or socket.gethostname()}/{self._device}".encode()
-        cards = self._trade(_IDENTITY, card, on_host=True)
-        if len(set(map(bytes, cards))) < ndev:
+        _read_variables()
+        host = variables["NCCL_HOSTID"] or socket.gethostname()
+        own = f"{host}\0{self._device}\0{get_version()} {variables['NCCL_CUMEM_ENABLE'] == '0'}"
+        everyone = self._trade(_IDENTITY, own.encode(), on_host=True)
+        hosts, cards, builds = zip(*(each.decode().split("\0") for each in everyone))
+        if len(set(zip(hosts, cards))) < ndev or len(set(builds)) > 1:
             self._mesh.close()
-            raise NcclError(5)  # "Duplicate GPU detected"
+            raise NcclError(5)
+        self._near = [peer for peer in self._peers if hosts[peer] == host]
         _open.add(self)
 
     def _next(self, wanted, on_host=False):
@@ -294,6 +308,13 @@ class NcclCommunicator:
     def destroy(self):
         if latest := _latest.get(self):
             latest[0].reach(latest[1])
+        mesh = self._mesh
+        for peer in self._near:
+            mesh.tell(peer, _DESTROY)
+        with mesh.changed:
+            mesh.changed.wait_for(
+                lambda: all(mesh.inbox[peer, _DESTROY] or peer in mesh.gone for peer in self._near)
+            )
         self._end()
 
     def abort(self):
