@@ -27,15 +27,16 @@ class Trainer:
     def __init__(self, comm, tiny):
         self.comm = comm
         self.model, tokenizer = gpt2_stages.load(comm, tiny)
+        self.model.to(comm.device)
         self.alone = None if comm.rank else copy.deepcopy(self.model)
         text = tokenizer.encode(Path(__file__).with_name("passages.txt").read_text("utf-8"))
-        self.batches = torch.tensor(text).unfold(0, TOKENS, TOKENS)
+        self.batches = torch.tensor(text, device=comm.device).unfold(0, TOKENS, TOKENS)
         self.prompt = torch.tensor(tokenizer.encode(PROMPT))
         self.layout = {
             "heads": self.model.config.n_head,
             "shapes": {name: tuple(p.shape) for name, p in self.model.named_parameters()},
         }
-        mesh = init_device_mesh("cpu", (comm.world_size,))
+        mesh = init_device_mesh(self.batches.device.type, (comm.world_size,))
         for module in [*self.model.transformer.h, self.model]:
             fully_shard(module, mesh=mesh)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-4)
@@ -56,13 +57,14 @@ class Trainer:
             whole = parameter.full_tensor()
             if self.alone is not None:
                 self.alone.get_parameter(name).copy_(whole.bfloat16())
-        return None if self.alone is None else self.alone(self.prompt[None]).logits[0]
+        prompt = self.prompt[None].to(self.comm.device)
+        return None if self.alone is None else self.alone(prompt).logits[0]
 
     def update(self, both):
         """Gives the server's logits for the prompt, on rank 0."""
         both.broadcast(None if both.rank else {"prompt": self.prompt, **self.layout})
         both.reshard(self.model.state_dict(), cast=True)
-        return None if both.rank else both.recv(both.remote_ranks[0])
+        return None if both.rank else both.recv(both.remote_ranks[0], device=self.comm.device)
 
 
 def main(comm, listener, args):
@@ -102,7 +104,8 @@ if __name__ == "__main__":
     parser.add_argument("--updates", type=int, default=3, help="... have had this many updates")
     parser.add_argument("--tiny", action="store_true", help="a small model with random weights")
     args = parser.parse_args()
-    dist.init_process_group("gloo")
-    with commlib.init(device="cpu", timeout=120) as comm, comm.listen(args.address) as listener:
+    with commlib.init(timeout=120) as comm, comm.listen(args.address) as listener:
+        # After init, which has chosen this rank's GPU, and lets NCCL work if ranks share one.
+        dist.init_process_group("gloo" if comm.device == "cpu" else "nccl")
         main(comm, listener, args)
     dist.destroy_process_group()

@@ -35,7 +35,8 @@ class Server:
         else:
             index = np.s_[:]
         own = torch.empty(shape, device="meta")[index].shape
-        return commlib.Part(torch.full(own, torch.nan, dtype=torch.bfloat16), shape, index)
+        blank = torch.full(own, torch.nan, dtype=torch.bfloat16, device=self.comm.device)
+        return commlib.Part(blank, shape, index)
 
     def weight(self, name):
         """Sums are in float32, so that the logits can be checked closely."""
@@ -61,7 +62,7 @@ class Server:
 
     def logits(self, tokens):
         words = self.weight("wte.weight")
-        own = torch.from_numpy(self.parts["transformer.wte.weight"].index[0])
+        own = torch.from_numpy(self.parts["transformer.wte.weight"].index[0]).to(words.device)
         x = self.comm.all_reduce((tokens[:, None] == own).float() @ words)
         x += self.weight("wpe.weight")[: len(tokens)]
         for layer in range(sum(name.endswith("ln_1.weight") for name in self.parts)):
@@ -78,7 +79,7 @@ def main(comm, both):
             return
         server = server or Server(comm, order["shapes"], order["heads"])
         both.reshard(out=server.parts, cast=True)
-        logits = server.logits(order["prompt"])
+        logits = server.logits(order["prompt"].to(comm.device))
         if comm.rank == 0:
             both.send(logits, dst=0)
 
@@ -87,5 +88,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("address", help="where the trainer listens")
     address = parser.parse_args().address
-    with commlib.init(device="cpu", timeout=120) as comm, comm.connect(address) as both:
+    with commlib.init(timeout=120) as comm, comm.connect(address) as both:
         main(comm, both)
