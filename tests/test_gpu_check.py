@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import shutil
 import sys
 from importlib.util import find_spec
 
@@ -13,6 +14,7 @@ pytestmark = [
     pytest.mark.skipif("standin" not in find_spec("cupy").origin, reason="needs the stand-in"),
 ]
 
+ONE_BY_ONE = ("--allow-stand-in", "--jobs=1")
 HEAD = "import time, pytest\npytestmark = pytest.mark.gpu\n"
 PASSES = "def test_passes():\n    import cupy\n    assert cupy.ones(3).sum().item() == 3\n"
 FAILS = "def test_fails():\n    assert 'found' == 'wanted'\n"
@@ -21,6 +23,15 @@ HANGS = """
 @pytest.mark.ranks(2, backends=["mpi"], deadline=100)
 def test_hangs_on_both_ranks(comm):
     time.sleep(100)
+"""
+TINY_PROJECT = """
+build-system.requires = ["setuptools"]
+tool.setuptools.packages = ["commlib"]
+[project]
+name = "commlib"
+version = "0"
+dependencies = %r
+optional-dependencies = { mpi = [], testing = [] }
 """
 
 
@@ -45,7 +56,6 @@ def test_a_runtime_that_runs_no_kernel_is_no_gpu(tmp_path):
     source = f"""
         import runpy, sys
         sys.path[:0] = [{str(tmp_path)!r}, "scripts"]
-        import cupy
         runpy.run_module("gpu_check.probe", run_name="__main__")
     """
     result = jobs.run([sys.executable, jobs.script(tmp_path, source)], cwd=jobs.ROOT)
@@ -64,7 +74,7 @@ def test_a_clean_run_names_the_stand_in_the_versions_and_what_was_skipped(tmp_pa
 
 def test_it_goes_on_after_a_hang_and_a_failure_and_gives_each_ranks_stack(tmp_path):
     files = {"stuck": FAILS + HANGS, "bad": FAILS, "good": PASSES}
-    result, report, statuses = check(tmp_path, files, "--allow-stand-in", "--step-seconds=12")
+    result, report, statuses = check(tmp_path, files, *ONE_BY_ONE, "--step-seconds=12")
     assert result.code == 1, result.output
     assert list(statuses.items()) == [("stuck", "stopped"), ("bad", "failed"), ("good", "passed")]
     stuck = report.split("\n## ")[1]
@@ -74,11 +84,52 @@ def test_it_goes_on_after_a_hang_and_a_failure_and_gives_each_ranks_stack(tmp_pa
 
 def test_steps_for_which_no_time_is_left_fail_the_check(tmp_path):
     files = {"slow": "time.sleep(100)", "good": PASSES}
-    result, _, statuses = check(tmp_path, files, "--allow-stand-in", "--seconds=1", "--jobs=1")
+    result, _, statuses = check(tmp_path, files, *ONE_BY_ONE, "--seconds=1")
     assert result.code == 1 and statuses["good"] == "not run", result.output
 
 
-def test_every_file_with_gpu_tests_is_a_step():
+def test_only_the_tests_that_failed_beside_others_run_again(tmp_path):
+    flaky = f"""
+@pytest.mark.parametrize("name", ["two words"])
+def test_fails_once(name):
+    import pathlib
+    mark = pathlib.Path({str(tmp_path)!r}, name)
+    assert mark.exists() or mark.touch(), "the first time"
+"""
+    files = {"flaky": PASSES + flaky, "bad": FAILS}
+    result, report, statuses = check(tmp_path, files, "--allow-stand-in", "--jobs=2")
+    assert result.code == 1 and statuses == {"flaky": "passed", "bad": "failed"}, result.output
+    assert "at first 1 failed, 1 passed, exit code 1; alone 1 passed |" in report
+    assert "the first time" in report
+
+
+def test_a_probe_that_is_too_slow_is_not_taken_for_no_gpu(tmp_path):
+    (tmp_path / "cupy.py").write_text("import time\ntime.sleep(100)\n")
+    command = [jobs.ROOT / "scripts" / "gpu-check", "--report", tmp_path / "report.md"]
+    variables = {"PYTHON": sys.executable, "PYTHONPATH": str(tmp_path)}
+    result = jobs.run([*command, "--step-seconds=1"], variables)
+    assert result.code == 1 and "no answer" in result.output, result.output
+    assert "No GPU" not in result.output
+
+
+def test_a_checkout_that_is_not_installed_is_built_or_says_what_is_missing(tmp_path):
+    """The project here is a tiny one, with the same name and the real script."""
+    shutil.copytree(jobs.ROOT / "scripts", tmp_path / "scripts")
+    (tmp_path / "commlib").mkdir()
+    (tmp_path / "commlib" / "__init__.py").touch()
+    test = "def test_it():\n    import commlib\n    assert 'checkout' in commlib.__file__"
+    script = jobs.script(tmp_path, HEAD + test, "test_it.py")
+    command = [tmp_path / "scripts" / "gpu-check", "--allow-stand-in", script]
+    for needs, code in (["absent-package"], 1), ([], 0):
+        (tmp_path / "pyproject.toml").write_text(TINY_PROJECT % needs)
+        variables = {"PYTHON": sys.executable, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        result = jobs.run(command, variables, cwd=tmp_path)
+        assert result.code == code, result.output
+        assert ("absent-package" in result.output) == ("--wheels" in result.output) == bool(needs)
+
+
+def test_every_file_with_gpu_tests_is_a_step(monkeypatch):
+    monkeypatch.syspath_prepend(jobs.ROOT / "scripts")
     steps = runpy.run_path(str(jobs.ROOT / "scripts" / "gpu_check" / "steps.py"))
     marked = {
         str(path.relative_to(jobs.ROOT))

@@ -6,12 +6,14 @@ import json
 import os
 import platform
 import re
-import runpy
 from collections.abc import Callable
 from importlib import import_module
 from importlib.metadata import distributions
+from importlib.util import find_spec
 
-_PACKAGES = re.compile(r"commlib|cupy.*|torch|jax.*|nvidia-nccl.*|mpi4py|mpich|numpy|transformers")
+_PACKAGES = re.compile(
+    r"[cC]ython|cupy.*|torch|jax.*|nvidia-nccl.*|mpi4py|mpich|numpy|transformers"
+)
 _VARIABLES = ("CUDA_", "NCCL_", "TORCH_NCCL_", "PYTORCH_", "XLA_", "COMMLIB_")
 
 
@@ -34,17 +36,15 @@ def _nccl() -> str:
     return str(import_module("cupy.cuda.nccl").get_version())
 
 
-def _torch() -> str:
-    return "yes" if import_module("torch").cuda.is_available() else "no"
+def _examples() -> str:
+    if not (find_spec("torch") and import_module("torch").cuda.is_available()):
+        return "no, as torch sees none"
+    return "yes" if find_spec("transformers") else "no, as transformers is not installed"
 
 
 def _mpi() -> str:
     import_module("mpi4py").rc(initialize=False)
     return str(import_module("mpi4py.MPI").Get_library_version()).splitlines()[0]
-
-
-def _engine() -> str:
-    return str(import_module("commlib.compiled").IN_USE)
 
 
 def _answer(question: Callable[[], str]) -> str:
@@ -56,13 +56,12 @@ def _answer(question: Callable[[], str]) -> str:
 
 def main() -> None:
     variables = sorted(f"{k}={v}" for k, v in os.environ.items() if k.startswith(_VARIABLES))
-    runpy.run_path("conftest.py")  # so that `cupy` is the one that the tests will get
     try:
         facts = _cupy()
     except Exception as error:
         facts = {"GPUs": f"none that works: {error!r}", "runs on": "nothing"}
     else:
-        questions = {"NCCL": _nccl, "torch sees a GPU": _torch, "MPI": _mpi, "engine": _engine}
+        questions = {"NCCL": _nccl, "the examples can use a GPU": _examples, "MPI": _mpi}
         facts |= {name: _answer(question) for name, question in questions.items()}
     packages = {f"{d.name} {d.version}" for d in distributions() if _PACKAGES.fullmatch(d.name)}
     facts["Python"] = f"{platform.python_version()} on {platform.platform()}"

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic, sleep
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).resolve().parents[2]
 STOP = threading.Event()  # set on Ctrl-C
 
 _MARK = "GPU_CHECK_STEP"  # names the step's folder, in the environment of all its processes
@@ -52,17 +52,21 @@ def _stacks(folder: Path) -> str:
     return "\n".join(f"Process {pid}\n{file.read_text()}" for pid, file in files.items())
 
 
-def run(command: Sequence[str], environment: Mapping[str, str], seconds: float) -> Run:
-    start = monotonic()
-    paths = [str(Path(__file__).with_name("site")), environment.get("PYTHONPATH", "")]
+def with_paths(environment: Mapping[str, str], *first: str) -> dict[str, str]:
+    """Gives the environment with these folders at the front of PYTHONPATH."""
+    paths = filter(None, [*first, environment.get("PYTHONPATH")])
+    return {**environment, "PYTHONPATH": os.pathsep.join(paths)}
+
+
+def run(command: Sequence[str], environment: Mapping[str, str], seconds: float, cwd: Path) -> Run:
+    start, environment = monotonic(), with_paths(environment, str(Path(__file__).with_name("site")))
     with tempfile.TemporaryDirectory(prefix="gpu-check-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
-        own = {_MARK: name, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
         with (folder / "output").open("wb") as output:
             process = subprocess.Popen(
                 command,
-                cwd=ROOT,
-                env={**environment, **own, "PYTHONUNBUFFERED": "1"},
+                cwd=cwd,
+                env={**environment, _MARK: name, "PYTHONUNBUFFERED": "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

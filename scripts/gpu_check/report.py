@@ -5,17 +5,19 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpu_check.processes import Run
 
 _OUTCOME = re.compile(r"(?m)^\S*::.* (PASSED|FAILED|ERROR|SKIPPED)\b")  # a line of `pytest -v`
+_FAILED = re.compile(r"(?m)^(\S*::.*) (?:FAILED|ERROR)\b")
 _MOST_CHARACTERS = 40_000
 _TITLES = {
     "GPU": "commlib on a GPU",
     "stand-in": "Not a GPU run: commlib on the stand-in for CuPy, which proves logic only",
 }
 NO_GPU = "No GPU: nothing was checked"
+NO_ANSWER = "CUDA gave no answer in time: nothing was checked"
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Result:
     status: str  # passed, skipped, failed, stopped or not run
     detail: str = ""
     run: Run | None = None
+    first_run: Run | None = None  # beside other steps, if `run` is a second one
 
     @property
     def is_fine(self) -> bool:
@@ -44,6 +47,21 @@ def judge(step: str, run: Run) -> Result:
     return Result(step, status, ", ".join(details), run)
 
 
+def failed_tests(result: Result) -> list[str]:
+    """Names the tests that failed, if the step ran to its end."""
+    if result.run is None or result.status != "failed":
+        return []
+    names = (
+        name.partition("::")[2].partition(" <- ")[0] for name in _FAILED.findall(result.run.output)
+    )
+    return [f"{result.step}::{name}" for name in dict.fromkeys(names)]
+
+
+def second_try(first: Result, again: Result) -> Result:
+    detail = f"at first {first.detail}; alone {again.detail or again.status}"
+    return replace(again, detail=detail, first_run=first.run)
+
+
 def tally(results: Sequence[Result]) -> str:
     counts = Counter(result.status for result in results)
     return "Steps: " + ", ".join(f"{count} {status}" for status, count in counts.items()) + "."
@@ -59,6 +77,10 @@ def _block(text: str) -> str:
     return f"````text\n{text.strip()}\n````"
 
 
+def _output(run: Run) -> list[str]:
+    return [_block(run.output), *(["### Stacks", _block(run.stacks)] if run.stacks else [])]
+
+
 def page(heading: str, facts: Mapping[str, str], results: Sequence[Result]) -> str:
     rows = ["| step | result | seconds | detail |", "| --- | --- | --- | --- |"]
     sections = []
@@ -67,8 +89,9 @@ def page(heading: str, facts: Mapping[str, str], results: Sequence[Result]) -> s
         seconds = "" if run is None else f"{run.seconds:.0f}"
         rows.append(f"| {result.step} | {result.status} | {seconds} | {result.detail} |")
         if run is not None:
-            sections += [f"## {result.step}: {result.status}", _block(run.output)]
-            sections += ["### Stacks", _block(run.stacks)] if run.stacks else []
+            sections += [f"## {result.step}: {result.status}", *_output(run)]
+        if result.first_run is not None:
+            sections += ["### At first, beside other steps", *_output(result.first_run)]
     parts = [f"# {heading}", "\n".join(f"- {name}: {value}" for name, value in facts.items())]
     if results:
         parts += [tally(results), "\n".join(rows), *sections]

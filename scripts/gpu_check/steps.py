@@ -1,13 +1,23 @@
-"""What is run, in order of importance."""
+"""What is run, in order of importance: first what a new user would run."""
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
-from commlib.start import mpirun
+from gpu_check.processes import ROOT
 
+_PIPELINE = ("examples/pipeline_finetune.py", "--tiny")
+# Each example, with the backend of its two ranks, or None if it starts its own.
+EXAMPLES = {
+    "pipeline-nccl": ("nccl", _PIPELINE),
+    "pipeline-torch": ("torch", _PIPELINE),
+    "train-and-serve": (None, ("examples/train_and_serve.py", "--tiny")),
+    "generate": ("mpi", ("examples/generate.py", "--tiny")),
+}
 TEST_FILES = (
+    "tests/gpu/test_gpu_joins.py",
     "tests/gpu/test_gpu_messages.py",
     "tests/gpu/test_gpu_jax.py",
     "tests/gpu/test_gpu_collectives.py",
@@ -26,33 +36,27 @@ TEST_FILES = (
     "tests/test_docs.py",
     "tests/gpu/test_gpu_settings.py",
 )
-_PIPELINE = ("examples/pipeline_finetune.py", "--tiny")
-# Each is a script on two ranks, with its backend. They run after the tests, and alone.
-PROGRAMS = {
-    "pipeline-nccl": ("nccl", _PIPELINE),
-    "pipeline-torch": ("torch", _PIPELINE),
-    "benchmark": ("nccl", ("benchmarks/gpu.py", "--rounds", "7", "--trips", "4")),
-}
+BENCHMARK = "benchmark"  # which runs alone
+PROGRAMS = EXAMPLES | {BENCHMARK: ("nccl", ("benchmarks/gpu.py", "--rounds", "7", "--trips", "4"))}
+ALL = (*EXAMPLES, *TEST_FILES, BENCHMARK)
 
 
-def needs_torch(step: str) -> bool:
-    return step in PROGRAMS and PROGRAMS[step][1] == _PIPELINE
-
-
-def command(step: str) -> tuple[list[str], dict[str, str]]:
-    """Gives the step's command, and the variables that it adds."""
-    if step in PROGRAMS:
-        backend, arguments = PROGRAMS[step]
-        variables = {"COMMLIB_BACKEND": backend, "COMMLIB_DEVICE": "cuda"}
-        return [*mpirun.command(2), sys.executable, *arguments], variables
-    options = ["-v", "-rfEs", "--tb=short", "--color=no", "-p", "no:cacheprovider", "-m", "gpu"]
-    return [sys.executable, "-m", "pytest", *options, step], {}
+def command(step: str, tests: Sequence[str] = ()) -> tuple[list[str], dict[str, str]]:
+    """Gives the step's command, and the variables that it adds. `tests` narrows a file's."""
+    if step not in PROGRAMS:
+        options = ["-v", "-rfEs", "--tb=short", "--color=no", "-p", "no:cacheprovider", "-m", "gpu"]
+        return [sys.executable, "-m", "pytest", *options, *(tests or [step])], {}
+    backend, arguments = PROGRAMS[step]
+    if backend is None:
+        return [sys.executable, *arguments], {"COMMLIB_DEVICE": "cuda"}
+    launcher = [sys.executable, "-m", "commlib", "run", "-n", "2"]
+    return [*launcher, *arguments], {"COMMLIB_BACKEND": backend, "COMMLIB_DEVICE": "cuda"}
 
 
 def named(text: str) -> str:
     """Takes a step from the command line, where a file's path starts at the caller's folder."""
-    if text in PROGRAMS or text in TEST_FILES:
+    if text in ALL:
         return text
-    if not Path(text).is_file():
+    if not (path := Path(text).resolve()).is_file():
         raise ValueError(text)
-    return str(Path(text).resolve())
+    return str(path.relative_to(ROOT) if path.is_relative_to(ROOT) else path)
