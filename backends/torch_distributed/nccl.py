@@ -191,8 +191,12 @@ class TorchNccl:
         seat, near = (members.index(meeting.rank), len(members)), LocalMembers()
         with _group_settings():
             group = dist.ProcessGroupNCCL(store, *seat, options)
-        with nccl_settings.network(), near.meeting(token, *seat):
-            group.eager_connect_single_device(torch.device("cuda", self._device))
+        try:
+            with nccl_settings.network(), near.meeting(token, *seat):
+                group.eager_connect_single_device(torch.device("cuda", self._device))
+        except Exception:
+            group.abort()  # or torch warns that the program has leaked a group
+            raise
         return TorchNcclLink(group, self._device, near)
 
 

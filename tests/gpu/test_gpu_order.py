@@ -7,7 +7,6 @@ import pytest
 from devices import DIRECT, LARGE, busy, cp, forbid, late, same, values
 
 import commlib
-from commlib.start import gpu_links
 
 pytestmark = pytest.mark.gpu
 
@@ -54,7 +53,7 @@ def test_random_traffic(comm):
 
 @pytest.mark.ranks(3, 4, backends=DIRECT, deadline=120)
 def test_random_traffic_on_cold_connections(request, monkeypatch):
-    monkeypatch.setattr(gpu_links, "_warm", lambda *_: None)
+    monkeypatch.setattr("commlib.gpu.trial.Trial._warm", lambda *_: None)
     with commlib.init(request.getfixturevalue("_commlib_world").backend, timeout=60) as comm:
         random_traffic(comm, 3)
 

@@ -153,4 +153,5 @@ class ProcessGroupNCCL:
         self.comm.destroy()
 
     def abort(self):
-        self.comm.abort()
+        if hasattr(self, "comm"):
+            self.comm.abort()
