@@ -246,7 +246,7 @@ class Links:
         """Keeps the deadline when CUDA blocks the polls, so it calls no CUDA and takes no lock."""
         late: list[Watch] = []
         while not self._stopped.wait(_OVERDUE_SECONDS):
-            before, late = late, [each for each in self.watches[:1] if monotonic() > each.deadline]
+            before, late = late, [each for each in self.watches if monotonic() > each.deadline][:1]
             if late and late == before:
                 self._expired = self._timeout(late[0])
                 if self._exit_on_failure:
