@@ -8,6 +8,7 @@ import pytest
 from devices import (
     DIRECT,
     LARGE,
+    busy,
     cp,
     forbid,
     open_channel,
@@ -128,3 +129,17 @@ def test_contiguous_arrays_need_no_kernel(comm):
             same(result[i], values(peer, n))
         same(totals[i], values(0, n) + values(1, n))
         same(mine[i], values(0, n))
+
+
+@pytest.mark.ranks(2, backends=DIRECT, deadline=120)
+def test_a_reshard_holds_a_few_batches_however_slow_the_receivers_stream(comm):
+    tree = {str(i): cp.zeros(2 << 20, "f2" if comm.rank else "f4") for i in range(16)}
+    arguments, pool = {"out" if comm.rank else "obj": tree}, cp.get_default_memory_pool()
+    comm.reshard(**arguments, cast=True)
+    tree["0"].get()
+    comm.barrier()
+    before = pool.used_bytes()
+    if comm.rank:
+        busy(1)
+    comm.reshard(**arguments, cast=True)
+    assert pool.used_bytes() - before <= 24 << 20  # of 64 MiB of casts
