@@ -19,6 +19,7 @@ from gpu_check.report import Result
 
 _KEPT_SHARE = 0.1  # of the whole time, which is kept back for the benchmark
 _INSTALL = "install"
+_THROUGH_THE_HOST = "GPU arrays go through the host"  # commlib's notice, where NCCL did not link
 # The stand-in's pointers must reach neither a real GPU nor a CUDA-aware MPI.
 _STAND_IN = {
     "CUDA_VISIBLE_DEVICES": "",
@@ -105,7 +106,11 @@ class Check:
             return Result(step, "skipped", self._facts["the examples can use a GPU"])
         command, variables = steps.command(step, tests)
         run = processes.run(command, self._environment | variables, seconds, self._folder)
-        return report.judge(step, run)
+        result = report.judge(step, run)
+        if step in steps.PROGRAMS and result.is_fine and _THROUGH_THE_HOST in run.output:
+            status = "failed" if steps.needs_nccl(step) else "passed"
+            return Result(step, status, _THROUGH_THE_HOST, run)
+        return result
 
     def _save(self, result: Result) -> None:
         with self._saving:  # after each step, so that a report is left however this ends

@@ -41,6 +41,10 @@ PROGRAMS = EXAMPLES | {BENCHMARK: ("nccl", ("benchmarks/gpu.py", "--rounds", "7"
 ALL = (*EXAMPLES, *TEST_FILES, BENCHMARK)
 
 
+def needs_nccl(step: str) -> bool:
+    return step in PROGRAMS and PROGRAMS[step][0] in ("nccl", "torch")
+
+
 def command(step: str, tests: Sequence[str] = ()) -> tuple[list[str], dict[str, str]]:
     """Gives the step's command, and the variables that it adds. `tests` narrows a file's."""
     if step not in PROGRAMS:

@@ -30,3 +30,17 @@ def fresh_nccl(monkeypatch):
     monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if "NCCL" not in k})
     monkeypatch.setattr("commlib_backends.nccl_settings._network", {})
     monkeypatch.setattr("cupy.cuda.nccl.variables", {})
+
+
+@pytest.fixture
+def unlinked():
+    """Lets GPU arrays go through the host for want of a link."""
+
+
+@pytest.fixture(autouse=True)
+def _links_did_open(request, caplog):
+    """A test would otherwise pass through the host, and say nothing about NCCL."""
+    yield
+    notices = [each.getMessage() for when in ("setup", "call") for each in caplog.get_records(when)]
+    if "unlinked" not in request.fixturenames:
+        assert not [notice for notice in notices if "through the host" in notice]

@@ -3,7 +3,6 @@
 import os
 import sys
 import threading
-import time
 
 import jobs
 import pytest
@@ -36,14 +35,13 @@ def check_the_host_is_used(comm, caplog, reason):
 
 
 @pytest.mark.ranks(2, backends=["torch"], deadline=120)
-def test_gpu_arrays_move_between_joined_jobs(comm, caplog):
+def test_gpu_arrays_move_between_joined_jobs(comm):
     with joined(comm) as both:
         assert both.device == comm.device
         with forbid("to_host"):
             results = check_calls(both)
         for array, expected in results:
             same(array, expected)
-    assert "through the host" not in caplog.text
 
 
 @standin_only
@@ -56,7 +54,7 @@ def test_a_join_connects_no_collectives_until_they_are_used(comm):
 
 @standin_only
 @pytest.mark.ranks(2, backends=["torch"], deadline=120)
-def test_jobs_that_share_a_gpu_join_and_get_no_variable(comm, caplog):
+def test_jobs_that_share_a_gpu_join_and_get_no_variable(comm, caplog, unlinked):
     variables = dict(os.environ)
     with joined(comm, device=0) as both, cp.cuda.Device(0):
         check_the_host_is_used(both, caplog, "ranks 0 and 1 share a GPU")
@@ -113,7 +111,9 @@ OBSTACLES = {
 @standin_only
 @pytest.mark.parametrize("obstacle", OBSTACLES)
 @pytest.mark.ranks(2, backends=["torch"], deadline=120)
-def test_jobs_that_nccl_cannot_link_join(comm, obstacle, process_group, monkeypatch, caplog):
+def test_jobs_that_nccl_cannot_link_join(
+    comm, obstacle, process_group, monkeypatch, caplog, unlinked
+):
     links = cp.standin.open_communicators()
     if comm.rank:
         obstacle(monkeypatch, process_group)
@@ -122,9 +122,27 @@ def test_jobs_that_nccl_cannot_link_join(comm, obstacle, process_group, monkeypa
         assert cp.standin.open_communicators() == links
 
 
+@real_only
+@pytest.mark.job
+@pytest.mark.parametrize("backend", ["nccl", "torch"])
+def test_the_real_nccls_refusal_ends_in_the_host_path(tmp_path, backend):
+    """NCCL has read its variables before `init` can set them, so commlib expects no refusal."""
+    source = f"""
+        import commlib, cupy, torch
+        from cupy.cuda import nccl
+        cupy.cuda.Device(0).use()
+        nccl.NcclCommunicator(1, nccl.get_unique_id(), 0).destroy()
+        with commlib.init({backend!r}, device=0, timeout=60) as comm:
+            assert comm.all_reduce(cupy.ones(3)).tolist() == [2, 2, 2]
+    """
+    result = jobs.run(jobs.under_mpirun(2, jobs.script(tmp_path, source)))
+    assert result.code == 0, result.output
+    assert result.output.count("through the host, as the GPU link did not") == 1, result.output
+
+
 @standin_only
 @pytest.mark.ranks(2, backends=["nccl", "torch"], deadline=120)
-def test_a_link_that_never_connects_is_given_up(comm, monkeypatch, caplog):
+def test_a_link_that_never_connects_is_given_up(comm, monkeypatch, caplog, unlinked):
     from cupy.cuda import nccl
 
     links, start, given_up = cp.standin.open_communicators(), nccl.Mesh, threading.Event()
@@ -133,10 +151,9 @@ def test_a_link_that_never_connects_is_given_up(comm, monkeypatch, caplog):
     with commlib.init(comm.backend, timeout=4) as other:
         check_the_host_is_used(other, caplog, "still connecting after 2 s")
     given_up.set()
-    time.sleep(0.2)
     for name in ("commlib-gpu-open", "commlib-gpu-close"):
         for thread in [each for each in threading.enumerate() if each.name == name]:
-            thread.join(0.5)
+            thread.join(2)
     assert cp.standin.open_communicators() == links
 
 

@@ -75,7 +75,7 @@ def test_the_gpu_that_a_program_has_chosen_stays_its_own(comm, start, process_gr
 @standin_only
 @pytest.mark.parametrize("device", [None, 1])
 @pytest.mark.ranks(2, backends=["nccl"], deadline=120)
-def test_wrap_never_changes_the_current_gpu(device):
+def test_wrap_never_changes_the_current_gpu(device, unlinked):
     from mpi4py import MPI
 
     with cp.cuda.Device(0), commlib.wrap(MPI.COMM_WORLD, backend="nccl", device=device) as comm:

@@ -19,7 +19,7 @@ def nccl_variables():
 
 @standin_only
 @pytest.mark.ranks(2, backends=["nccl"], deadline=120)
-def test_variables_are_set_only_where_init_finds_a_shared_gpu(fresh_nccl, caplog):
+def test_variables_are_set_only_where_init_finds_a_shared_gpu(fresh_nccl, caplog, unlinked):
     from cupy.cuda import nccl
     from mpi4py import MPI
 
@@ -39,12 +39,11 @@ def test_variables_are_set_only_where_init_finds_a_shared_gpu(fresh_nccl, caplog
 @standin_only
 @pytest.mark.parametrize("device", [None, 0])
 @pytest.mark.ranks(2, backends=["nccl"], deadline=120)
-def test_a_host_id_that_a_parent_was_given_is_not_used(fresh_nccl, caplog, device):
+def test_a_host_id_that_a_parent_was_given_is_not_used(fresh_nccl, device):
     os.environ["NCCL_HOSTID"] = f"commlib-{socket.gethostname()}-{os.getppid()}"
     with commlib.init("nccl", device=device, timeout=60) as comm:
         ids = comm.all_gather(os.environ.get("NCCL_HOSTID"))
     assert ids == [None, None] if device is None else len(set(ids)) == 2
-    assert "through the host" not in caplog.text
 
 
 def test_the_docs_name_each_variable():

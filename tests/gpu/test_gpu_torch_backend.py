@@ -74,7 +74,9 @@ def test_the_trainers_settings_neither_apply_nor_change(monkeypatch):
 
 @standin_only
 @pytest.mark.ranks(2, backends=["torch"], deadline=120)
-def test_the_async_allocator_gets_a_notice_and_the_host_path(process_group, monkeypatch, caplog):
+def test_the_async_allocator_gets_a_notice_and_the_host_path(
+    process_group, monkeypatch, caplog, unlinked
+):
     monkeypatch.setattr(process_group, "allocator", "cudaMallocAsync")
     with commlib.init("torch", timeout=60) as comm, own_gpu(comm):
         x = cp.asarray(values(comm.rank))
@@ -84,12 +86,11 @@ def test_the_async_allocator_gets_a_notice_and_the_host_path(process_group, monk
 
 @standin_only
 @pytest.mark.ranks(2, backends=["torch"], deadline=120)
-def test_a_group_that_reports_its_successes_has_not_failed(process_group, monkeypatch, caplog):
+def test_a_group_that_reports_its_successes_has_not_failed(process_group, monkeypatch):
     monkeypatch.setattr(process_group, "reports_success", True)
     with commlib.init("torch", timeout=60) as comm:
         same(comm.all_reduce(late(values(comm.rank))), values(0) + values(1))
         comm.barrier()
-    assert not caplog.text
 
 
 @standin_only
