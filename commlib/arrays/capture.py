@@ -30,6 +30,12 @@ def set_capture_mode(mode: int = _RELAXED) -> int:
     return exchanged.value
 
 
+def query_event(event: int) -> int | None:
+    """Gives the driver's status for an event, if there is a driver. It lets other threads run."""
+    query = getattr(_driver(), "cuEventQuery", None)
+    return None if query is None else int(query(ctypes.c_void_p(event)))
+
+
 @contextmanager
 def relaxed_capture() -> Iterator[None]:
     mode = set_capture_mode()

@@ -11,7 +11,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from commlib.arrays.capture import relaxed_capture
+from commlib.arrays.capture import query_event, relaxed_capture
 from commlib.arrays.dtypes import BY_NAME, Array
 from commlib.arrays.runtime import Runtime, StreamHandle
 from commlib.protocol import Span
@@ -76,7 +76,9 @@ class _Event:
 
     def done(self) -> bool:
         with relaxed_capture():
-            status = _cuda.runtime.eventQuery(self._event.ptr)  # `Event.done` hides errors
+            # CuPy's query holds the GIL, so if CUDA blocked it, no thread could keep a deadline.
+            if (status := query_event(self._event.ptr)) not in (0, _NOT_READY):
+                status = _cuda.runtime.eventQuery(self._event.ptr)  # `Event.done` hides errors
         if status not in (0, _NOT_READY):
             raise _cuda.runtime.CUDARuntimeError(status)
         return not status

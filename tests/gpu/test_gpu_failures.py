@@ -8,12 +8,16 @@ import pytest
 from devices import (
     DIRECT,
     LARGE,
+    REAL,
     capture,
     cp,
+    late,
     open_channel,
+    same,
     set_timeout,
     side_stream,
     standin_only,
+    swap,
     values,
 )
 
@@ -137,6 +141,17 @@ def test_a_stuck_transfer_times_out_even_if_cuda_answers_no_query(comm):
         comm.all_reduce(x, check=False)
         with cp.standin.blocked_queries():
             comm.barrier(timeout=20)
+
+
+@pytest.mark.ranks(2, backends=["nccl"], deadline=30)
+def test_polls_avoid_cupys_query_which_holds_the_gil(comm, monkeypatch):
+    if not REAL:
+        monkeypatch.setattr("commlib.arrays.capture._driver", lambda: cp.standin)
+    queries, query = [], cp.cuda.runtime.eventQuery
+    monkeypatch.setattr(cp.cuda.runtime, "eventQuery", lambda e: queries.append(e) or query(e))
+    same(swap(comm, late(values(comm.rank))), values(1 - comm.rank))
+    comm.close()
+    assert not queries
 
 
 @pytest.mark.parametrize("thread", ["caller", "background"])

@@ -67,6 +67,10 @@ def blocked_queries():
         _streams.queries_wait_for_nccl = False
 
 
+def cuEventQuery(event):
+    return _streams.query(event.value)
+
+
 def cuThreadExchangeStreamCaptureMode(reference):
     """Lets this module stand for the driver's library. It takes what `ctypes.byref` gives."""
     mode, here = reference._obj, _streams.here
