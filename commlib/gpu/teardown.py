@@ -37,11 +37,17 @@ class Ending(threading.Thread):
 
 
 _THREADS: WeakSet[Ending] = WeakSet()
+_OTHERS: WeakSet[threading.Thread] = WeakSet()
 _EXITING = threading.Event()
 
 
 def never_free(thing: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
+def await_at_exit(thread: threading.Thread) -> None:
+    """Has the exit wait a little for a thread that may be inside NCCL."""
+    _OTHERS.add(thread)
 
 
 def _start(thread: Ending) -> list[Ending]:
@@ -101,3 +107,6 @@ def _finish_before_python_does() -> None:
         for runtime in imported_runtimes():
             runtime.destroy_graphs()  # an abort waits for the graphs that captured its link
         join(inside)
+    end = monotonic() + _JOIN_SECONDS
+    for thread in list(_OTHERS):
+        thread.join(max(end - monotonic(), 0))

@@ -61,8 +61,9 @@ class Trial(threading.Thread):
     def _add(self, link: DeviceLink) -> None:
         with self._lock:
             self.links.append(link)
-            if self._given_up:
-                teardown.abort([link], 0)
+            is_late = self._given_up
+        if is_late:
+            link.abort()
         self._check()
 
     def _check(self) -> None:
@@ -98,4 +99,6 @@ class Trial(threading.Thread):
             self._given_up = True
             aborting = teardown.abort(self.links, teardown.GOODBYE_SECONDS)
         teardown.never_free((self._memory, self.stream))  # a kernel may outlast a stuck abort
+        if self.is_alive():
+            teardown.await_at_exit(self)  # a peer's exit is what most likely wakes it
         teardown.join(aborting)
