@@ -58,9 +58,7 @@ def read_from_gpu(framework, array):
 
 @pytest.mark.ranks(2, backends=ANY, deadline=240)
 def test_cupy_to_and_from_host_frameworks(comm):
-    import jax.numpy as jnp
-    import torch
-
+    jnp, torch = pytest.importorskip("jax.numpy"), pytest.importorskip("torch")
     with own_gpu(comm):
         for framework, make in ("torch", torch.from_numpy), ("jax", jnp.asarray):
             mine, expected = (
