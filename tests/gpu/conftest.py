@@ -1,7 +1,38 @@
 import os
+from contextlib import suppress
 
 import pytest
 from devices import REAL
+
+import commlib
+from commlib.testing import plugin
+
+
+@pytest.fixture(scope="module")
+def _kept():
+    """The communicators that earlier tests of a file have left in good order."""
+    kept = {}
+    yield kept
+    for each in kept.values():
+        each.close()
+
+
+@pytest.fixture
+def comm(request, _commlib_world, _kept):
+    """Is fresh, unless the file sets REUSES_COMM: starting NCCL takes longer than most tests."""
+    world = _commlib_world
+    if world.threads or not getattr(request.module, "REUSES_COMM", False):
+        yield request.getfixturevalue("comm")
+        return
+    key = repr((world.backend, world.options))
+    opened = _kept.pop(key, None) or commlib.init(world.backend, **world.options)
+    request.node.stash[plugin._COMM] = opened  # so that a failed test fails it on every rank
+    yield opened
+    with suppress(commlib.CommError):
+        opened.barrier()
+        _kept[key] = opened
+    if key not in _kept:
+        opened.close()
 
 
 @pytest.fixture

@@ -26,6 +26,7 @@ import commlib
 from commlib.testing.conformance.samples import UFUNCS
 
 pytestmark = pytest.mark.gpu
+REUSES_COMM = True
 
 
 def numpys(op, arrays):

@@ -21,6 +21,7 @@ from devices import (
 import commlib
 
 pytestmark = pytest.mark.gpu
+REUSES_COMM = True
 
 
 def cuda_torch(comm):

@@ -11,6 +11,7 @@ from devices import DIRECT, LARGE, REAL, busy, cp, own_gpu, standin_only, swap, 
 from commlib import arrays
 
 pytestmark = pytest.mark.gpu
+REUSES_COMM = True
 
 DTYPES = [np.float32, ml_dtypes.bfloat16]
 

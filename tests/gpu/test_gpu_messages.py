@@ -30,6 +30,7 @@ from devices import (
 import commlib
 
 pytestmark = pytest.mark.gpu
+REUSES_COMM = True
 
 
 @pytest.mark.ranks(2, backends=ANY, deadline=120)
