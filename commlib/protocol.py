@@ -99,6 +99,8 @@ class DeviceLink(Protocol):
     """One NCCL-like communicator: no tags, equal sizes, and one operation after another.
 
     Calls enqueue work on `stream`, a raw handle, and may block while a connection is cold.
+    If `close` waits for the other members, an optional `leave()` does that waiting first, and
+    returns False if one will never come; the link is then aborted.
     """
 
     def exchange(
@@ -134,7 +136,12 @@ class DeviceCollectives(DeviceLink, Protocol):
 
 
 class DeviceTransport(Protocol):
-    """A backend's way to move GPU memory, found at `backend.gpu`."""
+    """A backend's way to move GPU memory, found at `backend.gpu`.
+
+    If it raises as a communicator opens, GPU arrays go through the host. Its optional parts are
+    `starts_cold = False`, which skips the warm-up, and `obstacle(cards, facts)`, which says why
+    ranks cannot be linked, or gives None, from each one's (host, GPU) and what its `facts()` gave.
+    """
 
     runtime: str  # "cupy" or "torch": whose streams, events and allocator to use
     has_collectives: bool  # whether its links are `DeviceCollectives`
