@@ -165,7 +165,7 @@ def test_an_mpi_that_says_it_is_cuda_aware_takes_gpu_pointers(comm):
 def test_close_delivers_what_is_in_flight(request):
     def exchange(comm):
         peer = 1 - comm.rank
-        comm.isend(late(values(9)), peer, tag=1)  # nobody receives it
+        comm.isend(late(values(9)), peer, tag=1).wait()  # it is parked, and nobody receives it
         comm.isend([cp.asarray(values(comm.rank, n)) for n in (3, 5, LARGE)], peer)
         comm.send(values(comm.rank), peer)
         receives = [comm.irecv(peer), comm.irecv(peer, framework="cupy")]
