@@ -1,8 +1,9 @@
 """reshard beside its peers: distilgpt2's shapes, from 2 ranks cut by rows to 2 by rows and columns.
 
-mpirun -n 4 python benchmarks/reshard.py [--scale 10]
+mpirun -n 4 python benchmarks/reshard.py [--goals | --scale 10]
 python benchmarks/reshard.py --planner
 
+With --goals, it leaves out the slow peers, and prints only the table of goals.
 With --scale, it measures only commlib's extra memory, on that many copies of the model.
 """
 
@@ -15,18 +16,20 @@ import time
 import warnings
 from pathlib import Path
 
+import msgspec
+import numpy as np
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as checkpoint
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 import commlib
 from commlib.cli.bench import messages
 from commlib.cli.bench.gloo_peers import connected
-from commlib.reshard import call, runs
-from commlib.reshard.planner import Claim, Plan
-from commlib.reshard.transfer import PIECE_BYTES
+from commlib.reshard import homes, runs
+from commlib.reshard.claims import Claim
+from commlib.reshard.planner import Orders, Plan
+from commlib.reshard.transfer import PIECE_BYTES, Schedule
 
 ROUNDS = 7
 
@@ -62,6 +65,7 @@ class Job:
         self.mesh = meshes[not self.is_source]
         self.shapes = {f"{n}.{name}": s for name, s in shapes().items() for n in range(scale)}
         self.state = dict(self.shards(self.is_source))
+        self.expected = {} if self.is_source else dict(self.shards(True))
 
     def shards(self, filled):
         for name, shape in self.shapes.items():
@@ -104,6 +108,8 @@ class Job:
                 self.state[name].to_local().copy_(own)
 
     def checkpoint(self):
+        from torch.distributed import checkpoint
+
         folder = self.comm.broadcast(None if self.comm.rank else tempfile.mkdtemp(dir="/dev/shm"))
         options = {"checkpoint_id": folder, "process_group": self.mesh.get_group()}
         if self.is_source:
@@ -119,13 +125,12 @@ class Job:
         """Gives the seconds and the extra MiB of the worst rank."""
         for tensor in [] if self.is_source else self.state.values():
             tensor.to_local().fill_(-1)
-        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        before = peak()
+        before = reset_peak()
         self.comm.barrier()
         start = time.perf_counter()
         way()
         figures = self.comm.all_reduce([time.perf_counter() - start, peak() - before], op="max")
-        for name, expected in self.shards(True):
+        for name, expected in self.expected.items():
             assert torch.equal(self.state[name].to_local(), expected.to_local()), name
         return figures
 
@@ -134,7 +139,70 @@ def peak():
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
 
 
-def race(comm, scale):
+def reset_peak():
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak()
+
+
+def seconds_of(call):
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def stepped_slices(comm):
+    """Gives the extra MiB for 2 million numbers, held round-robin in two parts."""
+    whole, out = np.arange(2_000_000, dtype=np.float32), np.ones(2_000_000, np.float32)
+    before = reset_peak()
+    comm.reshard([commlib.Part(whole[r::2], whole.shape, np.s_[r::2]) for r in (0, 1)], out=out)
+    extra = peak() - before
+    assert (out == whole).all()
+    return extra
+
+
+def many_views(comm):
+    """Gives the time for a buffer beside 500 views of it, over that for 50."""
+
+    def seconds(count):
+        flat, out = np.ones(16 * count), {0: np.zeros(16)}
+        own = {"flat": flat} | dict(enumerate(flat.reshape(count, 16)))
+        return seconds_of(lambda: comm.reshard(own, out=out, strict=False))
+
+    return statistics.median(seconds(500) / seconds(50) for _ in range(ROUNDS))
+
+
+def comparing(comm):
+    """Gives the time to send the model from two replicas to a third rank, over that unchecked."""
+    model = {name: torch.ones(shape) for name, shape in shapes().items() if comm.rank < 3}
+    sides = {"out" if comm.rank == 2 else "obj": model}
+
+    def seconds(check):
+        comm.barrier()
+        return comm.all_reduce(seconds_of(lambda: comm.reshard(**sides, check=check)), op="max")
+
+    return statistics.median(seconds(True) / seconds(False) for _ in range(ROUNDS))
+
+
+def goals(comm, times):
+    checked = comparing(comm)
+    if comm.rank:
+        return
+    with commlib.init("local") as alone:
+        views, stepped = many_views(alone), stepped_slices(alone)
+    shared, off = (times[name] / times["raw MPI"] for name in ("`mpi`", "`mpi`, off"))
+    gloo = times["`torch`, off"] / times["raw gloo"]
+    raw = f"raw MPI {times['raw MPI'] * 1e3:.0f} ms, raw gloo {times['raw gloo'] * 1e3:.0f} ms"
+    print(f"""
+| case ({raw}) | measured | must reach | aim |
+|---|---|---|---|
+| 312 MiB against raw sends, `mpi` | {shared:.2f}x | 1.1x | 0.6x |
+| the same with `shared_memory=False`, `mpi` / `torch` | {off:.2f}x / {gloo:.2f}x | 1.25x | 1.0x |
+| extra memory for `np.s_[r::2]` of 2 million | {stepped:.0f} MiB | 64 MiB | 16 MiB |
+| ten times the views of one buffer | {views:.1f}x | 15x | 10x |
+| two replicas, against `check=False` | {checked:.2f}x | | |""")
+
+
+def race(comm, scale, only_goals):
     job = Job(comm, scale)
     job.receivers = dist.new_group([0, 2, 3])
     ways = {}
@@ -142,29 +210,30 @@ def race(comm, scale):
         for shared in (True, False):
             other = commlib.init(backend, shared_memory=shared)
             ways[f"`{backend}`" + ", off" * (not shared)] = lambda other=other: job.reshard(other)
-    peers = {
-        "raw MPI": job.raw_mpi,
-        "raw gloo": job.raw_gloo,
-        "`full_tensor` and broadcast": job.gather_and_broadcast,
-        "distributed checkpoint": job.checkpoint,
-    }
+    peers = {"raw MPI": job.raw_mpi, "raw gloo": job.raw_gloo}
+    if not only_goals:
+        peers["`full_tensor` and broadcast"] = job.gather_and_broadcast
+        peers["distributed checkpoint"] = job.checkpoint
     ways |= peers if scale == 1 else {}
     rounds = [
         {n: job.measure(w) for n, w in ways.items()} for _ in range(ROUNDS if scale == 1 else 1)
     ]
     times = {name: statistics.median(each[name][0] for each in rounds) for name in ways}
-    if comm.rank == 0:
+    if comm.rank == 0 and not only_goals:
         shown = [name for name in peers if name in ways]
         print("| way | ms | first call | extra MiB |", *[f"over {name} |" for name in shown])
         for name, seconds in times.items():
             memory, first = max(each[name][1] for each in rounds), rounds[0][name][0]
             ratios = [f"{seconds / times[peer]:.3f} |" for peer in shown]
             print(f"| {name} | {seconds * 1e3:.0f} | {first * 1e3:.0f} | {memory:.0f} |", *ratios)
+    if scale == 1:
+        goals(comm, times)
 
 
 def planner(tensors=1000, sources=256, targets=64, length=8192):
     """Times all that the busiest home does, if it is also a target: the most that any rank does."""
     size, shape = sources + targets, (length, length)
+    encode, decode = msgspec.msgpack.encode, msgspec.msgpack.decode
 
     def claims(rank, numbers):
         parts, place = (sources, rank) if rank < sources else (targets, rank - sources)
@@ -176,18 +245,20 @@ def planner(tensors=1000, sources=256, targets=64, length=8192):
 
     def letters(rank, numbers):
         own = list(claims(rank, numbers))
-        return call.letters_home(*((own, []) if rank < sources else ([], own)), size)
+        sides = (own, []) if rank < sources else ([], own)
+        return {home: encode(each) for home, each in homes.by_home(sides, {}, size).items()}
 
     everyone = [letters(rank, range(tensors)) for rank in range(size)]
     seconds, orders = [], {}
     for home in everyone[0]:
         start = time.perf_counter()
-        heard = {rank: own[home] for rank, own in enumerate(everyone)}
-        orders[home] = call.orders_for(heard, Plan(False, True, PIECE_BYTES), home)[size - 1]
+        heard = {rank: decode(own[home], type=homes.Sides) for rank, own in enumerate(everyone)}
+        homes.plan_paths(heard, {}, plan := Plan(home, False, True, PIECE_BYTES))
+        orders[home] = {rank: encode(own) for rank, own in plan.orders.items()}[size - 1]
         seconds.append(time.perf_counter() - start)
     start = time.perf_counter()
     letters(size - 1, range(tensors))
-    call.schedule_from(orders, size - 1, PIECE_BYTES)
+    Schedule(size - 1, [decode(each, type=Orders) for each in orders.values()], PIECE_BYTES)
     own = time.perf_counter() - start
     print(
         f"planner: {max(seconds) + own:.2f} s ({max(seconds):.2f} as a home, {own:.2f} as a target)"
@@ -197,6 +268,7 @@ def planner(tensors=1000, sources=256, targets=64, length=8192):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--scale", type=int, default=1)
+    parser.add_argument("--goals", action="store_true")
     parser.add_argument("--planner", action="store_true")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -205,4 +277,4 @@ if __name__ == "__main__":
     else:
         os.environ.setdefault("COMMLIB_DEVICE", "cpu")
         with commlib.init("mpi") as world, connected(world):
-            race(world, args.scale)
+            race(world, args.scale, args.goals)

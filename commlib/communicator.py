@@ -335,16 +335,21 @@ class Communicator:
         out: Any = None,
         cast: bool = False,
         check: bool = True,
+        strict: bool | None = None,
         name: str | None = None,
         timeout: float | None = None,
     ) -> Any:
         """Fills the parts of arrays that `out` wants from those that any rank's `obj` has.
 
-        Leaves match by path, and are DTensors, JAX arrays, `Part`s, lists of those `Part`s, or
-        whole arrays. With `cast=True` on every rank, floats arrive in `out`'s dtype. `check=False`
-        skips the comparison of arrays that several ranks offer. It returns `out`.
+        Leaves match by path, and are torch modules and their optimizers, DTensors, JAX arrays,
+        `Part`s, lists of `Part`s, whole arrays or scalars. With `cast=True` on every rank, floats
+        arrive in `out`'s dtype. `check=False` skips the comparison of arrays that several ranks
+        offer. Sources that nobody wants, and scalars on which ranks differ, give a warning: with
+        `strict=True` a MismatchError, and with `strict=False` nothing. It returns `out`.
         """
-        return guarded(resharding.run, (self._shared, obj, out, cast, check, name, timeout))
+        call = resharding.Reshard(self._shared, obj, out, cast, check, strict)
+        guarded(call.run, (name, timeout))
+        return call.result()
 
     def split(
         self,

@@ -1,15 +1,16 @@
 """`reshard` is two collectives: one that agrees on a plan, and one that carries it out.
 
-Each path has a *home* rank, which hears every claim on it, checks them and plans it. So no rank
-sees all the layouts, and each is told only its own pieces.
+The first is a row of *rounds*, in each of which a rank can tell all the others a note, and single
+ones a letter. Any rank may refuse in any round, and all then raise. A repeat takes one round, a
+second if there are replicas to compare, and a third if scalars move.
 """
 
 from __future__ import annotations
 
+import warnings
 import zlib
-from collections import defaultdict
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, partial
 from hashlib import blake2b
 from time import monotonic
 from typing import Any
@@ -18,147 +19,313 @@ import msgspec
 
 from commlib.arrays.dtypes import as_bytes
 from commlib.collectives import calls
-from commlib.collectives.agreement import Agreement, Notes, Signature, agree, decoded
+from commlib.collectives.agreement import Agreement, Signature, decoded
 from commlib.collectives.task import Refusal, Shared, Steps, Task
-from commlib.errors import CommError, MismatchError
-from commlib.reshard.leaves import Tree
-from commlib.reshard.planner import Claim, Piece, Plan, check_sources
+from commlib.errors import CommError, MismatchError, ProtocolError, UnsupportedType, UsageError
+from commlib.interrupts import reraise_interrupt
+from commlib.reshard import homes, leaves, offers, reports
+from commlib.reshard.claims import BLOCKED, SCALAR, Piece, united
+from commlib.reshard.homes import Findings, Sides
+from commlib.reshard.pieces import Arrays
+from commlib.reshard.planner import Orders, Plan
+from commlib.reshard.samples import MODULUS, Comparisons
 from commlib.reshard.sharing import find_ties
-from commlib.reshard.transfer import PIECE_BYTES, Arrays, Schedule, Transfer
+from commlib.reshard.transfer import PIECE_BYTES, Schedule, Transfer, batched, by_peer
 from commlib.runtime.operation import Call
 from commlib.wire.scalars import encode
 
 _MOST_PLANS = 8
-_Pieces = dict[int, list[Piece]]  # by peer
-_decode_claims = msgspec.msgpack.Decoder(tuple[list[Claim], list[Claim]]).decode
-_decode_orders = msgspec.msgpack.Decoder(tuple[_Pieces, _Pieces, list[Piece]]).decode
-_decode_digests = msgspec.msgpack.Decoder(list[bytes]).decode
 _PLANNING = Signature("planning a reshard")
-_ASKS_FOR_SAMPLES = b"?"
+_STRICT_ADVICE = "Pass strict=False on every rank if that is meant"
+_decode_told = msgspec.msgpack.Decoder(tuple[str | None, bytes]).decode  # a fault, or a note
+
+_Mail = tuple[Any, Mapping[int, Any]]  # a note or None, and letters by rank
 
 
-def letters_home(sources: Iterable[Claim], targets: Iterable[Claim], size: int) -> Notes:
-    letters: dict[int, tuple[list[Claim], list[Claim]]] = defaultdict(lambda: ([], []))
-    for side, claims in enumerate((sources, targets)):
-        for claim in claims:
-            letters[zlib.crc32(claim.path.encode()) % size][side].append(claim)
-    return {home: encode(claims) for home, claims in letters.items()}
+@cache
+def _decoder(kind: Any) -> Callable[[bytes], Any]:
+    return msgspec.msgpack.Decoder(kind).decode
 
 
-def orders_for(letters: Notes, plan: Plan, home: int) -> Notes:
-    """Plans the paths that fall to this home, and gives each rank's part in them."""
-    paths: dict[str, tuple[list[Claim], list[Claim]]] = defaultdict(lambda: ([], []))
-    for rank in sorted(letters):
-        for side, claims in enumerate(decoded(_decode_claims, letters[rank])):
-            for claim in claims:
-                paths[claim.path][side].append(claim)
-    for turn, (sources, targets) in enumerate(paths.values(), home):
-        if targets:
-            check_sources(sources)
-            plan.add(sources, targets, turn)
-    ranks = plan.sends.keys() | plan.receives.keys() | plan.samples.keys()
-    return {r: encode((plan.sends[r], plan.receives[r], plan.samples[r])) for r in ranks}
+def _refusal(task: Task, reason: object) -> Refusal:
+    return Refusal(MismatchError(f"{task}: reshard moved nothing, as {reason}"))
 
 
-def schedule_from(orders: Notes, rank: int, most: int) -> tuple[Schedule, _Pieces]:
-    """Also gives the samples that each home asks for."""
-    sends: _Pieces = defaultdict(list)
-    receives: _Pieces = defaultdict(list)
-    samples = {}
-    for home in sorted(orders):
-        going, coming, samples[home] = decoded(_decode_orders, orders[home])
-        for total, more in ((sends, going), (receives, coming)):
-            for peer, pieces in more.items():
-                total[peer] += pieces
-    return Schedule(rank, sends, receives, most), {h: each for h, each in samples.items() if each}
+def _round(
+    task: Task,
+    write: Callable[[], _Mail],
+    note_type: Any = None,
+    letter_type: Any = None,
+    signature: Signature = _PLANNING,
+) -> Steps[tuple[dict[int, Any], dict[int, Any]]]:
+    """Trades what `write` gives on each rank. Gives the notes, and the letters to this rank.
+
+    Both are by rising sender. If `write` raises on one rank, the others raise MismatchError.
+    """
+    failure, fault = None, None
+    try:
+        note, letters = write()
+        sealed = {rank: encode(letter) for rank, letter in letters.items()}
+    except Exception as error:
+        reraise_interrupt(error)
+        if isinstance(error, ProtocolError):
+            raise
+        note, sealed, fault = None, {}, str(error)
+        if not isinstance(error, MismatchError):
+            failure, fault = error, f"rank {task.rank} raised {type(error).__name__}: {error}"
+    told = None if note is None and fault is None else encode((fault, encode(note)))
+    agreement = Agreement(task, signature, told, sealed)
+    heard = yield from agreement.rounds()
+    if failure is not None:
+        raise Refusal(failure)
+    notes = {}
+    for rank in sorted(heard):
+        fault, note = decoded(_decode_told, heard[rank])
+        if fault is not None:
+            raise _refusal(task, fault)
+        notes[rank] = decoded(_decoder(note_type), note)
+    read, mail = _decoder(letter_type), agreement.letters()
+    return notes, {rank: decoded(read, mail[rank]) for rank in sorted(mail)}
 
 
-class _Planning:
-    def __init__(self, shared: Shared, obj: Any, out: Any, cast: bool, check: bool) -> None:
+class _Opening(msgspec.Struct, array_like=True):
+    """A rank's first note. All the ranks' notes together decide the plan."""
+
+    digest: bytes  # of its claims
+    piece_bytes: int  # the most that it can take at once
+    check: bool
+    strict: bool | None
+    optimizers: list[str]  # the paths of those in its `out`
+
+
+class _Agreed:
+    """One rank's share of a plan, which later calls with the same openings reuse."""
+
+    def __init__(
+        self, task: Task, orders: dict[int, Orders], findings: Iterable[Findings], most: int
+    ) -> None:
+        own, findings = list(orders.values()), list(findings)
+        self.schedule = Schedule(task.rank, own, most)
+        self.scalars_sent = by_peer(each.scalars_sent for each in own)
+        self.scalars_received = by_peer(each.scalars_received for each in own)
+        self.samples = {home: each.samples for home, each in orders.items() if each.samples}
+        self.compares = any(each.compares for each in findings)
+        self.moves_scalars = any(each.moves_scalars for each in findings)
+        self.comparisons = Comparisons(task.rank)  # those that this rank judges, as a home
+        self.has_warned_of_scalars = False
+
+
+class Reshard:
+    """One call. Modules' hooks run in `__init__` and `result`, so they are free to communicate."""
+
+    def __init__(
+        self, shared: Shared, obj: Any, out: Any, cast: bool, check: bool, strict: bool | None
+    ) -> None:
+        self._shared, self._strict, self._has_out = shared, strict, out is not None
+        self._failure: Exception | None = None
+        self._warnings: list[str] = []
         view = shared.view
-        self._cast, self._check = bool(cast), bool(check)
-        self._most = min(PIECE_BYTES, view.engine.limit // 2)
-        self.out = Tree(out, "out", view.rank)
-        self.sources = Arrays(view, Tree(obj, "obj", view.rank).parts, False)
-        self.targets = Arrays(view, self.out.parts, True)
-        find_ties(self.sources.parts, self.targets.parts)
-        self._claims = [[p.claim for p in side.parts] for side in (self.sources, self.targets)]
-        self._note = bytes([self._check]) + blake2b(encode(self._claims), digest_size=16).digest()
+        try:
+            self._cast, self._check = bool(cast), bool(check)
+            if strict is not None and not isinstance(strict, bool):
+                raise UsageError(f"strict must be None, True or False, not {strict!r}")
+            self._most = min(PIECE_BYTES, limit := view.engine.limit // 2)
+            self._obj = leaves.Tree(obj, "obj", view.rank, limit)
+            self._out = leaves.Tree(out, "out", view.rank, limit)
+            self._sources = Arrays(self._obj.parts, False, view.choice.stream)
+            self._targets = Arrays(self._out.parts, True, view.choice.stream)
+            self._digest = self._settle_claims()
+        except Exception as error:
+            reraise_interrupt(error)
+            self._failure = error  # which the other ranks must hear of
+
+    def run(self, call: Call, arguments: tuple[Any, Any]) -> None:
+        """Runs both collectives, inside the guard."""
+        shared, (name, timeout), start = self._shared, arguments, monotonic()
+        calls.run(call, (shared, "reshard", self._prepared, timeout, True, name))
+        seconds, schedule = shared.view.seconds(timeout), self._agreed.schedule
+        left = max(seconds - (monotonic() - start), 0)
+        transfer = partial(Transfer, schedule, self._sources, self._targets, self._tag, seconds)
+        try:
+            calls.run(call, (shared, "reshard", transfer, left, True, None))
+        except BaseException as error:
+            partly = "Its out is partly written."
+            if self._has_out and isinstance(error, CommError):
+                error.args = (f"{error}\n{partly}",)
+            elif self._has_out:
+                error.add_note(f"commlib: reshard ended here. {partly}")
+            raise
+        call.critical = None
+
+    def result(self) -> Any:
+        """Gives `out`. Warnings come last, as a filter may turn them into errors."""
+        result = self._out.result()
+        for text in self._warnings if self._strict is None else ():
+            warnings.warn(f"reshard: {text}. Pass strict=False if that is meant", stacklevel=3)
+        return result
+
+    def _prepared(self) -> Reshard:
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            raise failure
+        return self
+
+    def _settle_claims(self) -> bytes:
+        """Finds the ties, and gives a digest of all that this rank has and wants."""
+        find_ties(self._obj.parts, self._out.parts)
+        sources, targets = ([part.claim for part in tree.parts] for tree in (self._obj, self._out))
+        self._claims: Sides = sources, targets
+        return blake2b(encode(self._claims), digest_size=16).digest()
 
     def exchange(self, task: Task) -> Steps[None]:
-        notes = yield from agree(task, Signature(f"reshard(cast={self._cast})"), self._note)
-        key = blake2b(b"".join([notes[rank] for rank in range(task.size)])).digest()
-        plans, self.tag = task.shared.reshard_plans, task.tag
-        if key not in plans:  # on every rank alike, as each sees the same keys
-            plans[key] = yield from self._plan(task, all([note[0] for note in notes.values()]))
-        self.schedule = plans[key] = plans.pop(key)
+        optimizers = list(self._out.optimizers)
+        own = _Opening(self._digest, self._most, self._check, self._strict, optimizers)
+        signature = Signature(f"reshard(cast={self._cast})")
+        openings, _ = yield from _round(task, lambda: (own, {}), _Opening, None, signature)
+        self._tag, levels = task.tag, {each.strict for each in openings.values()}
+        self._refuses, self._warns = True in levels, None in levels
+        self._most = min(each.piece_bytes for each in openings.values())
+        roots = {path for each in openings.values() for path in each.optimizers}
+        digests, differing = (yield from self._fit_optimizers(task, roots)) if roots else ({}, [])
+        key = blake2b(encode((self._cast, openings, digests))).digest()
+        plans = task.shared.reshard_plans
+        # Every rank sees the same keys and the same refusals, so all keep the same plans.
+        self._agreed: _Agreed = plans.get(key) or (
+            yield from self._plan(task, all(each.check for each in openings.values()), roots)
+        )
+        differing += yield from self._check_values(task)
+        if differing and self._refuses:
+            raise _refusal(task, f"{reports.differing(differing)}. {_STRICT_ADVICE}")
+        if differing and not self._agreed.has_warned_of_scalars:
+            self._agreed.has_warned_of_scalars = True
+            self._warnings.append(f"{reports.differing(differing)}, and the lowest rank's is taken")
+        plans.pop(key, None)
+        plans[key] = self._agreed
         if len(plans) > _MOST_PLANS:
             del plans[next(iter(plans))]
 
-    def _plan(self, task: Task, check: bool) -> Steps[Schedule]:
-        plan, (sources, targets) = Plan(self._cast, check, self._most), self._claims
-        claims, _ = yield from _post(task, partial(letters_home, sources, targets, task.size))
-        orders, sampling = yield from _post(
-            task, partial(orders_for, claims, plan, task.rank), plan
-        )
-        schedule, samples = schedule_from(orders, task.rank, self._most)
-        if sampling:
-            own = {}
-            for home, pieces in samples.items():
-                own[home] = encode((yield from self._digests(task, pieces)))
-            digests, _ = yield from _post(task, lambda: own)
-            heard = {rank: decoded(_decode_digests, text) for rank, text in digests.items()}
-            yield from _post(task, lambda: plan.compare(heard) or {})  # type: ignore[func-returns-value]
-        return schedule
+    def finish(self, waiter: bool) -> None:
+        return None
 
-    def _digests(self, task: Task, pieces: list[Piece]) -> Steps[list[bytes]]:
-        digests = []
-        for piece in pieces:
-            sample = self.sources.take(piece)
-            if self.sources.parts[piece.number].on_gpu:
+    def _plan(self, task: Task, check: bool, roots: set[str]) -> Steps[_Agreed]:
+        own = homes.ties_in([*self._claims[0], *self._claims[1]])
+        ties, _ = yield from _round(task, lambda: (own or None, {}), list[tuple[str, str]])
+        families = united(pair for pairs in ties.values() for pair in pairs)
+        letters = homes.by_home(self._claims, families, task.size)
+        _, claims = yield from _round(task, lambda: (None, letters), None, Sides)
+        plan = Plan(task.rank, self._cast, check, self._most)
+        findings, orders = yield from _round(
+            task, lambda: (homes.plan_paths(claims, families, plan), plan.orders), Findings, Orders
+        )
+        if missing := dict(sorted(each for own in findings.values() for each in own.missing)[::-1]):
+            yield from self._refuse_missing(task, missing)
+        # An optimizer in `out` has taken its settings from the offers, without a claim.
+        taken = tuple([root + leaves.path_of(["param_groups"]) for root in roots])
+        paths = [path for own in findings.values() for path in own.unwanted]
+        if unwanted := [path for path in paths if not path.startswith(taken)]:
+            if self._refuses:
+                raise _refusal(task, f"{reports.unwanted(unwanted)}. {_STRICT_ADVICE}")
+            self._warnings.append(reports.unwanted(unwanted))
+        agreed = _Agreed(task, orders, findings.values(), self._most)
+        agreed.comparisons = plan.comparisons
+        return agreed
+
+    def _refuse_missing(self, task: Task, missing: dict[str, int]) -> Steps[None]:
+        """Raises on every rank. `missing` has a rank that wants each path."""
+        path = min(missing)
+
+        def offered() -> _Mail:
+            for part in self._obj.parts:
+                if part.claim.dtype == BLOCKED and path.startswith(part.claim.path):
+                    raise part.value
+            return reports.nearest(path, [claim.path for claim in self._claims[0]]), {}
+
+        near, _ = yield from _round(task, offered, list[str])
+        paths = [each for own in near.values() for each in own]
+        raise _refusal(task, reports.missing(path, missing[path], len(missing) - 1, paths))
+
+    def _check_values(self, task: Task) -> Steps[list[str]]:
+        """Compares replicas and moves the scalars. Gives the paths of the scalars that differ."""
+        agreed = self._agreed
+        if not (agreed.compares or agreed.moves_scalars):
+            return []
+        checksums, sums = {}, [0, 0]  # of arrays, and of scalars
+        for home, samples in agreed.samples.items():
+            checksums[home] = yield from self._checksums(task, [each.piece for each in samples])
+            for sample, checksum in zip(samples, checksums[home]):
+                sums[sample.piece.dtype == SCALAR] += sample.weight * checksum
+        scalars = {
+            peer: [leaves.packed(self._obj.parts[number].value) for number in numbers]
+            for peer, numbers in agreed.scalars_sent.items()
+        }
+        own = [each % MODULUS for each in sums] if checksums else None
+        totals, scalars = yield from _round(task, lambda: (own, scalars), list[int], list[bytes])
+        arrays_differ, scalars_differ = (
+            sum(each[kind] for each in totals.values()) % MODULUS for kind in (0, 1)
+        )
+        is_news = self._refuses or (self._warns and not agreed.has_warned_of_scalars)
+        heard = None
+        if arrays_differ or (scalars_differ and is_news):
+            _, heard = yield from _round(task, lambda: (None, checksums), None, list[int])
+        elif not agreed.moves_scalars:
+            return []
+
+        def verdict() -> _Mail:
+            self._take_scalars(scalars)
+            return None if heard is None else agreed.comparisons.judge(heard), {}
+
+        differing, _ = yield from _round(task, verdict, list[str])
+        return [path for paths in differing.values() for path in paths]
+
+    def _take_scalars(self, letters: Mapping[int, list[bytes]]) -> None:
+        for peer, scalars in letters.items():
+            for number, data in zip(self._agreed.scalars_received[peer], scalars):
+                part = self._out.parts[number]
+                try:
+                    part.value = leaves.unpacked(data)
+                except UnsupportedType as error:
+                    raise UnsupportedType(
+                        f"out{part.claim.path} cannot be filled: {error}"
+                    ) from None
+
+    def _checksums(self, task: Task, pieces: list[Piece]) -> Steps[list[int]]:
+        checksums = []
+        for batch in batched(pieces, self._most):
+            values: list[Any] = []
+            on_gpu = []
+            for piece in batch:
+                part = self._obj.parts[piece.number]
+                if piece.dtype == SCALAR:  # a set's order differs between processes
+                    value = frozenset(part.value) if type(part.value) is set else part.value
+                    values.append(leaves.packed(value))
+                else:
+                    on_gpu += [len(values)] * part.claim.on_gpu
+                    values.append(self._sources.read(piece)[0])
+            if on_gpu:
                 receive = task.receive(task.rank)
                 receive.framework = "numpy"  # type: ignore[attr-defined]
-                sample, _ = yield [receive, task.send(sample, task.rank)]
-            digests.append(blake2b(as_bytes(sample).data, digest_size=8).digest())
-        return digests
+                fetched, _ = yield [receive, task.send([values[at] for at in on_gpu], task.rank)]
+                for at, sample in zip(on_gpu, fetched):
+                    values[at] = sample
+            checksums += [zlib.crc32(v if type(v) is bytes else as_bytes(v).data) for v in values]
+        return checksums
 
-    def finish(self, waiter: bool) -> _Planning:
-        return self
+    def _fit_optimizers(
+        self, task: Task, roots: set[str]
+    ) -> Steps[tuple[dict[int, bytes], list[str]]]:
+        """Has the optimizers in `out` claim the state that is on offer for their parameters.
 
+        Gives each rank's new digest, and the paths of the settings on which the sources differ.
+        """
+        write = partial(offers.by_home, self._obj, self._out, roots, task.size)
+        _, letters = yield from _round(task, lambda: (None, write()), None, offers.Letter)
+        differing, answers = yield from _round(
+            task, lambda: offers.answers(letters), list[str], offers.Answer
+        )
 
-def _post(
-    task: Task, write: Callable[[], Notes], plan: Plan | None = None
-) -> Steps[tuple[Notes, bool]]:
-    """Delivers each rank's letters, or raises any one's MismatchError on all.
+        def adopted() -> _Mail:
+            offers.adopt(self._out, answers.values())
+            return self._settle_claims(), {}
 
-    It also says whether any rank's plan needs samples.
-    """
-    try:
-        letters = write()
-        note = _ASKS_FOR_SAMPLES if plan is not None and plan.comparisons else None
-    except MismatchError as error:
-        letters, note = {}, str(error).encode()
-    agreement = Agreement(task, _PLANNING, note, letters)
-    notes = yield from agreement.rounds()
-    if faults := [notes[rank] for rank in sorted(notes) if notes[rank] != _ASKS_FOR_SAMPLES]:
-        raise Refusal(MismatchError(f"{task}: reshard moved nothing, as {faults[0].decode()}"))
-    return agreement.letters(), bool(notes)
-
-
-def run(call: Call, arguments: tuple[Any, ...]) -> Any:
-    shared, obj, out, cast, check, name, timeout = arguments
-    start, prepare = monotonic(), partial(_Planning, shared, obj, out, cast, check)
-    agreed: _Planning = calls.run(call, (shared, "reshard", prepare, timeout, True, name))
-    left = max(shared.view.seconds(timeout) - (monotonic() - start), 0)
-    transfer = partial(Transfer, agreed.schedule, agreed.sources, agreed.targets, agreed.tag)
-    try:
-        calls.run(call, (shared, "reshard", transfer, left, True, None))
-    except BaseException as error:
-        partly = "Its out is partly written."
-        if out is not None and isinstance(error, CommError):
-            error.args = (f"{error}\n{partly}",)
-        elif out is not None:
-            error.add_note(f"commlib: reshard ended here. {partly}")
-        raise
-    call.critical = None
-    return agreed.out.result()
+        digests, _ = yield from _round(task, adopted, bytes)
+        return digests, [path for paths in differing.values() for path in paths]

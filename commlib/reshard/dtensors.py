@@ -10,11 +10,14 @@ from functools import lru_cache
 from math import prod
 from typing import Any
 
+import numpy as np
+
 from commlib.errors import MismatchError
 from commlib.reshard import runs
 from commlib.reshard.runs import Cut, Runs
 
 Split = tuple[int, int, int]  # into how many, this rank's place among those, the split factor
+Splits = tuple[tuple[int, Split], ...]  # each with its dimension, in the order in which they cut
 
 
 def _chunk(indices: Runs, parts: int, place: int) -> Runs:
@@ -26,7 +29,7 @@ def _chunk(indices: Runs, parts: int, place: int) -> Runs:
 def _left_to_right(indices: Runs, splits: list[Split]) -> Runs:
     for parts, place, factor in splits:
         pieces = [_chunk(_chunk(indices, factor, piece), parts, place) for piece in range(factor)]
-        indices = runs.joined(*runs.pairs(b"".join(pieces)))
+        indices = runs.concatenated(pieces)
     return indices
 
 
@@ -41,16 +44,19 @@ def _as_fsdp(indices: Runs, splits: list[Split]) -> Runs:
 
 
 @lru_cache(1024)
-def cuts(shape: tuple[int, ...], splits: tuple[tuple[int, Split], ...]) -> list[Cut]:
-    """Gives the cut by each rule. `splits` has (dimension, split), in the order of the mesh."""
+def cuts(shape: tuple[int, ...], splits: Splits, local: tuple[int, ...]) -> tuple[Cut | None, ...]:
+    """Gives this rank's cut by each rule, or None where that misfits the shape of its shard."""
     along = [[split for at, split in splits if at == dim] for dim in range(len(shape))]
-    return [tuple(map(rule, runs.whole(shape), along)) for rule in (_left_to_right, _as_fsdp)]
+    both = [tuple(map(rule, runs.whole(shape), along)) for rule in (_left_to_right, _as_fsdp)]
+    return tuple(
+        cut if tuple(map(runs.count, cut)) == local or not (all(cut) or all(local)) else None
+        for cut in both
+    )
 
 
-def splits_of(tensor: Any) -> tuple[tuple[int, Split], ...] | None:
-    """Gives None if this rank is not in the tensor's mesh."""
-    mesh, splits = tensor.device_mesh, []
-    places = mesh.get_coordinate()
+def splits_of(tensor: Any) -> Splits | None:
+    """Gives how a DTensor is cut, or None if this rank is not in its mesh."""
+    mesh, sharding = tensor.device_mesh, {}
     for axis, placement in enumerate(tensor.placements):
         if placement.is_partial():
             raise MismatchError(
@@ -59,7 +65,35 @@ def splits_of(tensor: Any) -> tuple[tuple[int, Split], ...] | None:
             )
         if type(placement).__name__ not in ("Replicate", "Shard", "_StridedShard"):
             raise MismatchError(f"a DTensor with the unknown placement {placement!r}")
-        if places is not None and not placement.is_replicate():
-            split = mesh.size(axis), places[axis], int(getattr(placement, "split_factor", 1))
-            splits.append((placement.dim % tensor.ndim, split))
-    return None if places is None else tuple(splits)
+        if not placement.is_replicate():
+            sharding[axis] = placement.dim % tensor.ndim, int(getattr(placement, "split_factor", 1))
+    if mesh.get_coordinate() is None:
+        return None
+    places = _places(mesh, list(sharding), any(factor > 1 for _, factor in sharding.values()))
+    order = [axis for entry in tensor._spec.shard_order or () for axis in entry.mesh_dims]
+    return tuple(
+        (sharding[axis][0], (mesh.size(axis), places[axis], sharding[axis][1]))
+        for axis in (order if sorted(order) == list(sharding) else sharding)
+    )
+
+
+def _places(mesh: Any, axes: list[int], is_strided: bool) -> list[int]:
+    """Gives which shard this rank holds along each of these axes of a mesh.
+
+    That is its rank in the axis's process group, by which torch gathers. A group sorts its ranks,
+    so this is the rank's coordinate only where the mesh's ranks rise.
+    """
+    places, ranks = list(mesh.get_coordinate()), np.array(mesh.mesh.tolist())
+    for axis in axes:
+        if (np.diff(ranks, axis=axis) > 0).all():
+            continue
+        places[axis], order = mesh.get_local_rank(axis), np.argsort(ranks, axis)
+        # torch gathers the last axis first, and each group must then hold shards of one place.
+        earlier = [other for other in axes if other > axis or (is_strided and other != axis)]
+        if any(np.diff(order, axis=other).any() for other in earlier):
+            raise MismatchError(
+                f"a DTensor on the mesh {ranks.tolist()}, whose lines order their ranks in "
+                "different ways, so that its ranks disagree on the whole. Use a mesh whose ranks "
+                "rise, or pass a commlib.Part of its to_local()"
+            )
+    return places

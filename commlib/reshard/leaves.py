@@ -3,82 +3,150 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
-from commlib.arrays import adapter_for, adapter_named
+import numpy as np
+
+from commlib.arrays import adapter_for
 from commlib.arrays.adapter import Adapter
-from commlib.arrays.dtypes import BY_NAME, NAMES
-from commlib.arrays.memory import allocate
-from commlib.errors import MismatchError, UnsupportedType, UsageError
+from commlib.errors import CommError, MismatchError, UnsupportedType, UsageError
 from commlib.objects import classes, own
 from commlib.objects.recipes import Record
-from commlib.reshard import dtensors, runs
+from commlib.reshard import casts, dtensors, jax_arrays, optimizers, runs, subclasses
+from commlib.reshard.claims import BLOCKED, SCALAR, Claim
+from commlib.reshard.modules import ModuleState, is_a
 from commlib.reshard.part import Part
-from commlib.reshard.planner import SCALAR, Claim
 from commlib.reshard.runs import Cut
 from commlib.wire.out_containers import memory_in
 from commlib.wire.outline import MAX_DEPTH, index_step
-from commlib.wire.scalars import is_scalar, portable
+from commlib.wire.scalars import decode_scalars, encode, is_scalar, portable
 
 Result = Callable[[], Any]  # gives what stands in a value's place once its parts are filled
+_Put = Callable[[list[Any], Sequence[int] | None], Any]  # takes the items, and which ones to set
 
 
 @dataclass(slots=True)
 class Local:
-    """A claim, and the array or scalar behind it."""
+    """A claim, and the array or scalar behind it. A blocked source has its error instead."""
 
     claim: Claim
     value: Any
     adapter: Adapter | None = None
-    on_gpu: bool = False
+    dropped: tuple[int, ...] = ()  # the dimensions of the whole that the array lacks
+    wrappers: tuple[Any, ...] = ()  # the tensors that show this one's values
 
 
-def _is_a(value: Any, module: str, name: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+def path_of(keys: Sequence[Any]) -> str:
+    return "".join(map(index_step, keys))
+
+
+def packed(scalar: Any) -> bytes:
+    return encode([portable(scalar)])
+
+
+def unpacked(data: bytes) -> Any:
+    return decode_scalars(data, 1)[0]
+
+
+@cache
+def _with_version(framework: str) -> str:
+    return f"{framework} {sys.modules[framework].__version__}"
 
 
 class Tree:
-    """`obj` or `out`, as `root` says."""
+    """`obj` or `out`, as `root` says. A scalar of more than `limit` bytes cannot travel."""
 
-    def __init__(self, value: Any, root: str, rank: int) -> None:
+    def __init__(self, value: Any, root: str, rank: int, limit: int) -> None:
         self.parts: list[Local] = []
-        self._root, self._rank, self._is_out = root, rank, root == "out"
-        self.result: Result = (lambda: None) if value is None else self._visit(value, "", 0)
+        self.optimizer_states: dict[str, Mapping[str, Any]] = {}  # in `obj`, by path
+        self.optimizers: dict[str, optimizers.Target] = {}  # in `out`
+        self._root, self._rank, self._limit, self._is_out = root, rank, limit, root == "out"
+        self._modules: dict[str, ModuleState] = {}
+        self._unnamed: dict[str, Any] = {}  # optimizers, until all the modules have been found
+        self._containers: dict[int, Any] = {}  # those met so far, by id
+        self._splits: dict[tuple[Any, ...], tuple[dtensors.Splits | None, str]] = {}
+        self._result: Result = (lambda: None) if value is None else self.add(value, "")
+        for path, optimizer in self._unnamed.items():
+            try:
+                names = optimizers.names_in(self._modules, optimizer)
+            except UsageError as error:
+                raise UsageError(f"{root}{path} is {error}") from None
+            if self._is_out:
+                self.optimizers[path] = optimizers.Target(optimizer, names)
+            else:
+                self.add(optimizers.NamedState(optimizer, names), path)
 
-    def _visit(self, value: Any, path: str, depth: int) -> Result:
+    def add(self, value: Any, path: str) -> Result:
+        """Claims all that is in a value."""
+        return self._visit(value, path, 0) or (lambda: value)
+
+    def result(self) -> Any:
+        """Gives the tree once its parts are filled, and has modules and optimizers take them."""
+        result = self._result()
+        for optimizer in self.optimizers.values():
+            optimizer.load()
+        return result
+
+    def _visit(self, value: Any, path: str, depth: int) -> Result | None:
+        """Gives None if there is nothing more to do once the value's arrays are filled."""
         if depth > MAX_DEPTH:
             raise UsageError(f"{self._root} is nested more than {MAX_DEPTH} deep")
+        start = len(self.parts)
         try:
-            if (result := self._leaf(value, path)) is not None:
-                return result
-            keys, old, put = self._opened(value)
+            if self._is_leaf(value):
+                return self._leaf(value, path)
+            keys, old, put = self._opened(value, path)
         except (MismatchError, UnsupportedType, UsageError) as error:
-            raise type(error)(f"{self._root}{path} is {error}") from None
+            refusal: CommError = type(error)(f"{self._root}{path} is {error}")
+            if self._is_out or isinstance(error, UsageError):
+                raise refusal from error.__cause__
+            del self.parts[start:]
+            self.parts.append(Local(self._claim(path, (), BLOCKED, [()]), refusal))
+            return None
+        # A container that is in the tree twice cannot take the new leaves of both places.
+        is_repeat = id(value) in self._containers
+        self._containers[id(value)] = value
         results = [
             self._visit(item, path + ("" if key is ... else index_step(key)), depth + 1)
             for key, item in zip(keys, old)
         ]
+        is_module = path in self._modules
+        if not (any(results) or is_module):
+            return None
 
         def refilled() -> Any:
-            new = [result() for result in results]
+            new = [item if result is None else result() for item, result in zip(old, results)]
             changed = [place for place, item in enumerate(new) if item is not old[place]]
+            if is_repeat or is_module:
+                return put(new, None)
             return put(new, changed) if changed else value
 
         return refilled
 
-    def _opened(self, value: Any) -> tuple[list[Any], list[Any], Callable[..., Any]]:
-        """Gives a container's keys and items, and what gives it with some items replaced."""
+    def _opened(self, value: Any, path: str) -> tuple[list[Any], list[Any], _Put]:
+        """Gives a container's keys and items, and what gives it with some items replaced.
+
+        If that is told no places, it leaves the container alone and builds another.
+        """
         kind = type(value)
         if kind is list or kind is tuple:
             keys: list[Any] = list(range(len(value)))
-            return keys, list(value), partial(_put, value, keys, tuple)
-        if isinstance(value, Mapping) and classes.registered(kind) is None:
-            keys, items = list(dict(value.items())), [item for _, item in value.items()]
-            make = lambda new: own.mapping_maker(value)(dict(zip(keys, new)))  # noqa: E731
-            return keys, items, partial(_put, value, keys, make)
+            return keys, list(value), partial(_put, value, keys, kind)
+        if classes.registered(kind) is None:
+            if is_a(value, "torch.nn", "Module"):
+                return self._opened_module(value, path)
+            if isinstance(value, Mapping):
+                if optimizers.is_state(value):
+                    self.optimizer_states[path] = value
+                keys, items = list(dict(value.items())), [item for _, item in value.items()]
+                make = lambda new: own.mapping_maker(value)(dict(zip(keys, new)))  # noqa: E731
+                return keys, items, partial(_put, value, keys, make)
+            if jax_arrays.is_key_template(value):
+                wrap, data = sys.modules["jax"].random.wrap_key_data, jax_arrays.key_data(value)
+                return ["data", "impl"], [data, None], lambda new, _: wrap(new[0], impl=new[1])
         if (recipe := classes.own_recipe(kind)) is None:
             raise UnsupportedType(classes.refusal(kind))
         fields, items, _, maker = own.split(recipe, value)
@@ -86,9 +154,9 @@ class Tree:
         if is_derived and memory_in(items) != memory_in(own.split(recipe, value)[1]):
             raise UsageError(f"a {kind.__name__}, which gives out only copies of its arrays")
 
-        def put(new: list[Any], changed: list[int]) -> Any:
+        def put(new: list[Any], changed: Sequence[int] | None) -> Any:
             settable = recipe.attributes()
-            if any(fields[at] not in settable for at in changed):
+            if changed is None or any(fields[at] not in settable for at in changed):
                 return maker(new)
             for at in changed:
                 object.__setattr__(value, fields[at], new[at])
@@ -96,107 +164,138 @@ class Tree:
 
         return [int(f) if f.isdecimal() else f or ... for f in fields], items, put
 
+    def _opened_module(self, module: Any, path: str) -> tuple[list[Any], list[Any], _Put]:
+        state = self._modules[path] = ModuleState(module)
+        if self._is_out:
+            state.check_loadable()
+
+        def put(new: list[Any], _: object) -> Any:
+            state.load(dict(zip(state.entries, new)))
+            return module
+
+        return list(state.entries), list(state.entries.values()), put
+
+    def _is_leaf(self, value: Any) -> bool:
+        if type(value) is list:
+            return bool(value) and all(isinstance(item, Part) for item in value)
+        if classes.registered(type(value)) is not None:
+            return False
+        return (
+            adapter_for(value) is not None
+            or isinstance(value, Part)
+            or is_scalar(value)
+            or is_a(value, "torch.optim", "Optimizer")
+            or (jax_arrays.is_jax(value) and not jax_arrays.is_key_template(value))
+        )
+
     def _leaf(self, value: Any, path: str) -> Result | None:
+        if type(value) is list:
+            results = [self._part(item, path) for item in value]
+            return partial(_refilled_parts, value, results) if any(results) else None
         if isinstance(value, Part):
             return self._part(value, path)
-        if type(value) is list and value and all(isinstance(item, Part) for item in value):
-            results = [self._part(item, path) for item in value]
-            return lambda: _put(value, range(len(value)), list, [r() for r in results], None)
-        if _is_a(value, "torch.distributed.tensor", "DTensor"):
-            self._dtensor(value, path)
-            return lambda: value
-        if classes.registered(type(value)) is not None:
+        if is_scalar(value):
+            return self._scalar(value, path)
+        if is_a(value, "torch.optim", "Optimizer"):
+            self._unnamed[path] = value
             return None
-        if adapter_for(value) is not None or _is_a(value, "jax", "ShapeDtypeStruct"):
-            shape = tuple(value.shape)
-            if adapter_for(value) is None or _is_a(value, "jax", "Array"):
-                return self._jax(value, path, shape, None)
-            self._add(value, path, shape, [runs.whole(shape)])
-            return lambda: value
-        if not is_scalar(value):
-            return None
-        if not self._is_out:
-            portable(value)
-        self.parts.append(local := Local(self._claim(path, (), SCALAR, [()], ""), value))
+        return self._array(value, path, None)
+
+    def _claim(self, path: str, *facts: Any, **more: Any) -> Claim:
+        return Claim(path, self._rank, len(self.parts), *facts, **more)
+
+    def _scalar(self, value: Any, path: str) -> Result:
+        if not self._is_out and (size := len(packed(value))) > self._limit:
+            raise UnsupportedType(f"a scalar of {size:,} bytes, over half of max_message_bytes")
+        fits = () if self._is_out else casts.dtypes_for(value)
+        self.parts.append(local := Local(self._claim(path, (), SCALAR, [()], fits=fits), value))
         return lambda: local.value
 
-    def _claim(self, path: str, *facts: Any) -> Claim:
-        return Claim(path, self._rank, len(self.parts), *facts)
+    def _part(self, part: Part, path: str) -> Result | None:
+        part._check()
+        is_element = isinstance(part.array, np.generic) and not self._is_out
+        array = self._array(np.asarray(part.array) if is_element else part.array, path, part)
+        return None if array is None else lambda: Part(array(), part.shape, part.index)
 
-    def _add(
-        self, array: Any, path: str, shape: tuple[int, ...], cuts: list[Any], mesh: str = ""
-    ) -> None:
+    def _array(self, array: Any, path: str, part: Part | None) -> Result | None:
+        """Claims the shards of an array, which is the whole or else that part of it."""
+        add = partial(self._add, path, tuple(array.shape), part)
+        if jax_arrays.is_jax(array):
+            shards, made = (
+                jax_arrays.buffers(array) if self._is_out else (jax_arrays.shards(array), None)
+            )
+            for cut, shard in shards.items():
+                add(shard, [cut], "", "jax")
+            return made
         if (adapter := adapter_for(array)) is None:
             raise UnsupportedType(f"a Part of a {type(array).__name__}, which is not an array")
-        _, dtype, _, on_gpu = adapter.describe(array := adapter.settled(array))
+        wrappers, mesh = [], ""
+        cuts: Sequence[Cut | None] | None = None
+        while subclasses.is_wrapper(array := adapter.settled(array)):
+            wrappers.append(array)
+            if not is_a(array, "torch.distributed.tensor", "DTensor"):
+                array = subclasses.inner_tensor(array)
+                continue
+            if mesh:
+                raise UnsupportedType("a DTensor of DTensors")
+            splits, mesh = self._splits_of(array)
+            if splits is None:
+                return None
+            shape, array = tuple(array.shape), array._local_tensor
+            cuts = dtensors.cuts(shape, splits, tuple(array.shape))
+        add(array, cuts, mesh, adapter.name).wrappers = tuple(wrappers)
+        return None
+
+    def _splits_of(self, tensor: Any) -> tuple[dtensors.Splits | None, str]:
+        """Also gives a text on which the ranks of the DTensor agree."""
+        mesh, spec = tensor.device_mesh, tensor._spec
+        key = id(mesh), spec.placements, spec.shard_order, tensor.ndim
+        if key not in self._splits:
+            self._splits[key] = dtensors.splits_of(tensor), f"{mesh.shape} {spec.placements}"
+            self._containers[id(mesh)] = mesh  # so that its id stays its own
+        return self._splits[key]
+
+    def _add(
+        self,
+        path: str,
+        shape: tuple[int, ...],
+        part: Part | None,
+        array: Any,
+        cuts: Sequence[Cut | None] | None,
+        mesh: str,
+        framework: str,
+    ) -> Local:
+        """Claims one shard. `cuts` are of an array of `shape`, and None stands for all of it."""
+        adapter = adapter_for(array)
+        assert adapter is not None
+        _, dtype, _, on_gpu = adapter.describe(array)
         if self._is_out and (reason := adapter.unwritable(array)) is not None:
             raise UsageError(reason)
-        self.parts.append(
-            Local(self._claim(path, shape, dtype, cuts, mesh), array, adapter, on_gpu)
-        )
+        if cuts is None:
+            cuts = [runs.whole(shape) if part is None else part._cut]
+        elif part is not None:
+            cuts = [None if cut is None else part._located(cut) for cut in cuts]
+            mesh = mesh and f"{mesh} {shape}"
+        shape, dropped = (shape, ()) if part is None else (part.shape, part._dropped)
+        claim = self._claim(path, shape, dtype, list(cuts), mesh, _with_version(framework), on_gpu)
+        self.parts.append(local := Local(claim, array, adapter, dropped))
+        return local
 
-    def _part(self, part: Part, path: str) -> Result:
-        part._check()
-        if _is_a(part.array, "jax", "Array") or _is_a(part.array, "jax", "ShapeDtypeStruct"):
-            array = self._jax(part.array, path, part.shape, part._cut)
-            return lambda: Part(array(), part.shape, part.index)
-        self._add(part.array, path, part.shape, [part._cut])
-        return lambda: part
 
-    def _dtensor(self, tensor: Any, path: str) -> None:
-        if (splits := dtensors.splits_of(tensor)) is None:
-            return
-        with sys.modules["torch"].no_grad():
-            local, shape = tensor.to_local(), tuple(tensor.shape)
-
-        def fits(cut: Cut) -> bool:
-            return bool(
-                tuple(map(runs.count, cut)) == local.shape or not (all(cut) or local.numel())
-            )
-
-        cuts = [cut if fits(cut) else None for cut in dtensors.cuts(shape, splits)]
-        self._add(local, path, shape, cuts, f"{tensor.device_mesh.shape} {tensor.placements}")
-
-    def _jax(self, array: Any, path: str, shape: tuple[int, ...], outer: Cut | None) -> Result:
-        """`outer` is the cut of the `Part` that holds the array, if one does."""
-        sharding = array.sharding
-        if getattr(getattr(sharding, "spec", None), "unreduced", None):
-            raise MismatchError("an unreduced JAX array, whose devices hold only addends")
-
-        def cut_at(index: tuple[slice, ...]) -> Cut:
-            spans = [part.indices(length)[:2] for part, length in zip(index, array.shape)]
-            return tuple(runs.window(r, *s) for r, s in zip(outer or runs.whole(shape), spans))
-
-        if not self._is_out:
-            if adapter_for(array) is None or not hasattr(array, "addressable_shards"):
-                raise UnsupportedType(f"a {type(array).__name__}, which has no values")
-            mesh = "jax" * (len(sharding.device_set) > 1 and outer is None)
-            for cut, shard in {cut_at(s.index): s for s in array.addressable_shards}.items():
-                self._add(shard.data, path, shape, [cut], mesh)
-            return lambda: array
-        name = NAMES[array.dtype] if array.dtype in NAMES else str(array.dtype)
-        if (reason := adapter_named("jax").holds(name)) is not None:
-            raise UnsupportedType(f"a template that cannot be filled exactly: {reason}")
-        indices = [(slice(None),) * len(array.shape)]
-        if is_placed := sharding is not None and getattr(array, "committed", True):
-            indices = list(sharding.addressable_devices_indices_map(array.shape).values())
-        cuts = dict.fromkeys(map(cut_at, indices))
-        filled = {cut: allocate(tuple(map(runs.count, cut)), BY_NAME[name], True) for cut in cuts}
-        for cut, buffer in filled.items():
-            self._add(buffer, path, shape, [cut])
-        jax = sys.modules["jax"]
-        if not is_placed:
-            return lambda: jax.device_put(*filled.values())
-        return lambda: jax.make_array_from_callback(
-            array.shape, sharding, lambda index: filled[cut_at(index)], dtype=array.dtype
-        )
+def _refilled_parts(parts: list[Part], results: list[Result | None]) -> list[Part]:
+    parts[:] = [part if result is None else result() for part, result in zip(parts, results)]
+    return parts
 
 
 def _put(
-    container: Any, keys: Any, make: Callable[[list[Any]], Any], new: list[Any], changed: Any
+    container: Any,
+    keys: list[Any],
+    make: Callable[[list[Any]], Any],
+    new: list[Any],
+    changed: Sequence[int] | None,
 ) -> Any:
-    if not isinstance(container, list | MutableMapping):
+    if changed is None or not isinstance(container, list | MutableMapping):
         return make(new)
-    for place in range(len(new)) if changed is None else changed:
+    for place in changed:
         container[keys[place]] = new[place]
     return container

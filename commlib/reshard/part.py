@@ -10,14 +10,15 @@ import numpy as np
 
 from commlib.errors import UsageError
 from commlib.reshard import runs
-from commlib.reshard.runs import Runs
+from commlib.reshard.runs import Cut, Runs
 
 
 class Part:
     """`array` is the part at `index` of a whole array of `shape`. It is a leaf for `reshard`.
 
-    `index` has a slice or a sequence of ints for each leading dimension, as in `np.s_[rows, :]`.
-    Sequences select as `np.ix_` does.
+    `index` has an int, a slice or a sequence of ints for each leading dimension, as in
+    `np.s_[rows, :]`. Sequences select as `np.ix_` does, and `array` lacks the dimension of an int.
+    `array` may itself be sharded, as a DTensor or a JAX array.
     """
 
     def __init__(self, array: Any, shape: Sequence[int], index: Any) -> None:
@@ -28,8 +29,10 @@ class Part:
         if min(self.shape, default=0) < 0:
             raise UsageError(f"a Part's shape cannot be negative, as {self.shape} is")
         self.array, self.index = array, index
-        self._cut = tuple(map(_runs, _entries(index, len(self.shape)), self.shape))
-        self._selected = tuple(map(runs.count, self._cut))
+        selections = list(map(_selection, _entries(index, len(self.shape)), self.shape))
+        self._cut = tuple([indices for indices, _ in selections])
+        self._dropped = tuple([dim for dim, (_, is_int) in enumerate(selections) if is_int])
+        self._selected = tuple([runs.count(each) for each, is_int in selections if not is_int])
         self._check()
 
     def _check(self) -> None:
@@ -39,6 +42,14 @@ class Part:
             raise UsageError(
                 f"a Part's index selects {self._selected} of {self.shape}, but its array is {what}"
             )
+
+    def _located(self, inner: Cut) -> Cut:
+        """Takes a cut of `array`, and gives the same elements as a cut of the whole."""
+        places = iter(inner)
+        return tuple(
+            indices if dim in self._dropped else runs.picked(indices, next(places))
+            for dim, indices in enumerate(self._cut)
+        )
 
     def __repr__(self) -> str:
         return f"<commlib.Part {self._selected} of {self.shape}>"
@@ -57,17 +68,21 @@ def _entries(index: Any, dimensions: int) -> list[Any]:
     return entries
 
 
-def _runs(entry: Any, length: int) -> Runs:
+def _selection(entry: Any, length: int) -> tuple[Runs, bool]:
+    """Gives the indices that an entry selects, and whether it is an int."""
     try:
         if isinstance(entry, slice):
-            return runs.of_slice(entry, length)
+            return runs.span(*entry.indices(length)), False
+        if isinstance(entry, range) and all(0 <= end < length for end in (*entry[:1], *entry[-1:])):
+            return runs.span(entry.start, entry.stop, entry.step), False
         indices = np.asarray(entry)
-        if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
+        if indices.ndim > 1 or (indices.size and indices.dtype.kind not in "iu"):
             raise TypeError
     except (TypeError, ValueError):
         raise UsageError(
-            f"a Part's index takes a slice or a sequence of ints for a dimension, not {entry!r}"
+            "a Part's index takes an int, a slice or a sequence of ints for a dimension, "
+            f"not {entry!r}"
         ) from None
     if (outside := indices[(indices < -length) | (indices >= length)]).size:
         raise UsageError(f"a Part's index {outside[0]} is outside a dimension of {length}")
-    return runs.of_indices(indices.astype(np.int64) % max(length, 1))
+    return runs.of_indices(indices.astype(np.int64).ravel() % max(length, 1)), not indices.ndim

@@ -2,74 +2,128 @@
 
 from __future__ import annotations
 
-from itertools import combinations
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from commlib.arrays.dtypes import dtype_named
-from commlib.arrays.overlap import Footprint, clusters, footprint_of
+from commlib.arrays.overlap import Footprint, bounds, clusters, footprint_of
 from commlib.errors import MismatchError
 from commlib.reshard import runs
+from commlib.reshard.claims import Claim, united
 from commlib.reshard.leaves import Local
-from commlib.reshard.runs import Cut
 
 
-def _cut(part: Local) -> Cut:
-    return next((cut for cut in part.claim.cuts if cut is not None), ())
+class _View(NamedTuple):
+    claim: Claim
+    is_out: bool
+    foot: Footprint  # with all the dimensions of the whole
 
 
-def _is_same(a: Local, b: Local, feet: tuple[Footprint, Footprint]) -> bool:
-    return feet[0] == feet[1] and a.claim.cuts == b.claim.cuts
+def _view(part: Local, is_out: bool) -> _View:
+    assert part.adapter is not None
+    size = dtype_named(part.claim.dtype).itemsize
+    foot = footprint_of(part.adapter, part.value, tuple(part.value.shape), size)
+    for dim in part.dropped:
+        shape, strides = foot.shape, foot.strides
+        foot = foot._replace(
+            shape=(*shape[:dim], 1, *shape[dim:]), strides=(*strides[:dim], 0, *strides[dim:])
+        )
+    return _View(part.claim, is_out, foot)
 
 
-def _agree(a: Local, b: Local, feet: tuple[Footprint, Footprint]) -> bool:
+def _agree(a: _View, b: _View) -> bool:
     """True if whatever memory the two share holds the same element of the whole in both."""
     if (a.claim.shape, a.claim.dtype) != (b.claim.shape, b.claim.dtype):
         return False
-    if _is_same(a, b, feet):
+    if (a.foot, a.claim.cuts) == (b.foot, b.claim.cuts):
         return True
-    pairs = [[runs.pairs(each) for each in _cut(part)] for part in (a, b)]
-    if not all(pairs) or any(len(starts) != 1 for own in pairs for starts, _ in own):
+    cuts = [next((cut for cut in each.claim.cuts if cut is not None), None) for each in (a, b)]
+    if cuts[0] is None or cuts[1] is None:
         return False
     # Both must be windows on one strided array, which does not overlap itself.
-    origins, strides, shape = [foot.address for foot in feet], [], []
-    for dim, steps in enumerate(zip(feet[0].strides, feet[1].strides)):
-        if all(steps) and steps[0] != steps[1]:
+    distance, strides, shape = b.foot.address - a.foot.address, [], []
+    for dim, (one, other) in enumerate(zip(map(runs.single, cuts[0]), map(runs.single, cuts[1]))):
+        if one is None or other is None:
             return False
-        spans = [(int(own[dim][0][0]), int(own[dim][1][0])) for own in pairs]
-        strides.append(steps[0] or steps[1])
-        shape.append(max(map(sum, spans)) - min(spans)[0])
-        origins = [origin - span[0] * strides[-1] for origin, span in zip(origins, spans)]
-    both = Footprint(0, tuple(shape), tuple(strides), feet[0].itemsize)
-    return origins[0] == origins[1] and not clusters([both])
+        windows = (one, a.foot.strides[dim]), (other, b.foot.strides[dim])
+        units = {divmod(stride, step) for (_, count, step), stride in windows if count > 1}
+        unit, remainder = units.pop() if units else (0, 0)
+        if units or remainder:
+            return False
+        ends = [start + last * step for start, n, step in (one, other) for last in (0, n - 1)]
+        strides.append(unit)
+        shape.append(max(ends) - min(ends) + 1)
+        distance -= (other[0] - one[0]) * unit
+    return not distance and not clusters([Footprint(0, tuple(shape), tuple(strides), a.foot[3])])
+
+
+def _clustered(views: list[_View]) -> list[list[_View]]:
+    return [[views[n] for n in cluster] for cluster in clusters([view.foot for view in views])]
+
+
+def _overlapping(views: list[_View]) -> Iterator[tuple[_View, _View]]:
+    """Gives the pairs that may share memory, wherever `out` is among them.
+
+    It takes the widest view out of a cluster, and the rest then fall apart: a buffer's views at
+    once, and a chain of windows into halves.
+    """
+    pending = [views]
+    while pending:
+        cluster = pending.pop()
+        if len(cluster) < 2 or not any(view.is_out for view in cluster):
+            continue
+        cluster.sort(key=lambda view: view.foot.address)
+        widths = [end - start for start, end in map(bounds, [view.foot for view in cluster])]
+        middle = len(cluster) // 2
+        widest = cluster.pop(max(range(len(cluster)), key=lambda n: (widths[n], -abs(n - middle))))
+        for other in cluster:
+            if [0, 1] in clusters([widest.foot, other.foot]):
+                yield (other, widest) if widest.is_out else (widest, other)
+        pending += _clustered(cluster)
 
 
 def find_ties(sources: list[Local], targets: list[Local]) -> None:
-    """Notes the ties in the claims."""
-    arrays = [
-        (part, is_out, footprint_of(part.adapter, part.value, tuple(part.value.shape), size))
-        for is_out, parts in enumerate((sources, targets))
+    """Notes the ties in the claims, or raises MismatchError."""
+    sides = (sources, targets)
+    views = [
+        _view(part, bool(is_out))
+        for is_out, parts in enumerate(sides)
         for part in parts
-        if part.adapter is not None and (size := dtype_named(part.claim.dtype).itemsize)
+        if part.adapter is not None
     ]
-    for cluster in clusters([foot for _, _, foot in arrays]):
-        members = [arrays[number] for number in cluster]
-        for part, is_out, foot in members:
-            if is_out and clusters([foot]):
-                raise MismatchError(f"out{part.claim.path} overlaps itself")
-        for (a, a_is_out, first), (b, b_is_out, second) in combinations(members, 2):
-            if clusters([first, second]):
-                _note(a, b, (first, second), a_is_out + b_is_out)
+    ties: tuple[list[tuple[str, str]], ...] = ([], [])  # of each side
+    crossings = []  # (source, target)
+    for cluster in _clustered(views):
+        distinct: dict[object, _View] = {}
+        for view in cluster:
+            claim = view.claim
+            key = view.is_out, view.foot, claim.shape, claim.dtype, *claim.cuts
+            first = distinct.setdefault(key, view).claim
+            claim.is_repeat = first is not claim
+            ties[view.is_out].append((first.path, claim.path))
+            if view.is_out and clusters([view.foot]):
+                raise MismatchError(f"out{claim.path} overlaps itself")
+        for a, b in _overlapping(list(distinct.values())):
+            if a.is_out != b.is_out:
+                crossings.append((a.claim.path, b.claim.path))
+                if not _agree(a, b):
+                    raise _overlap(*crossings[-1])
+            elif _agree(a, b):
+                ties[a.is_out].append((a.claim.path, b.claim.path))
+            elif a.is_out:
+                one, other = sorted([a.claim.path, b.claim.path])
+                raise MismatchError(f"out{one} and out{other} fill one memory in different ways")
+    either = united(ties[0] + ties[1])
+    for source, target in crossings:
+        if either[source] != either[target]:
+            raise _overlap(source, target)
+    for parts, pairs in zip(sides, ties):
+        leaders = united((one, other) for one, other in pairs if one != other)
+        for part in parts:
+            part.claim.tie = leaders.get(part.claim.path)
 
 
-def _note(a: Local, b: Local, feet: tuple[Footprint, Footprint], outs: int) -> None:
-    agree, one, other = _agree(a, b, feet), a.claim, b.claim
-    if outs == 1 and not (agree and other.path in (one.path, *one.ties)):
-        raise MismatchError(
-            f"out{other.path} overlaps obj{one.path}, other than element for element; pass a copy"
-        )
-    if outs == 2 and not agree:
-        raise MismatchError(f"out{one.path} and out{other.path} fill one memory in different ways")
-    if agree and outs != 1:
-        other.is_repeat |= outs == 2 and _is_same(a, b, feet)
-        if one.path != other.path:
-            one.ties += (other.path,)
-            other.ties += (one.path,)
+def _overlap(source: str, target: str) -> MismatchError:
+    return MismatchError(
+        f"out{target} overlaps obj{source}, other than element for element; pass a copy"
+    )

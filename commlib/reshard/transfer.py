@@ -1,40 +1,40 @@
 """Carries out one rank's share of a plan.
 
-A pair's pieces travel in *batches*, one message each. The receiver asks for a batch once it has
-posted the receive, so nothing is ever parked, and each side has only a few batches in flight.
+A pair's pieces travel in *batches*, one message each. The receiver asks for batches once it has
+posted their receives, so nothing is ever parked. It asks ahead, and for several at a time, so that
+a sender seldom waits. A batch is *staged* if it takes memory beside the caller's arrays, and each
+side has only a few of those.
 """
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import zip_longest
 from typing import Any
 
-import numpy as np
-
-from commlib.arrays.dtypes import BY_NAME
+from commlib.arrays.runtime import Event
 from commlib.collectives.task import Steps, Task
-from commlib.reshard import runs
-from commlib.reshard.leaves import Local
-from commlib.reshard.planner import Piece
+from commlib.reshard.claims import Piece
+from commlib.reshard.pieces import Arrays
+from commlib.reshard.planner import Orders
 from commlib.runtime.operation import Operation
-from commlib.runtime.view import Condition, GroupView
+from commlib.runtime.view import Condition
 
 PIECE_BYTES = 4 << 20
 _MOST_PIECES = 1024  # in a batch
-_IN_FLIGHT = 3  # batches, in each direction
+_MOST_BATCHES, _MOST_STAGED = 16, 3 * PIECE_BYTES  # in flight, in each direction
+_PACKED_BYTES = 64 << 10  # a message copies its arrays of up to this size together
 
 Batch = list[Piece]
 
 
 def batched(pieces: list[Piece], most_bytes: int) -> list[Batch]:
-    batches: list[Batch] = [[]]
-    room = most_bytes
+    batches: list[Batch] = []
+    room = 0
     for piece in pieces:
-        if batches[-1] and (piece.nbytes > room or len(batches[-1]) == _MOST_PIECES):
+        if not batches or piece.nbytes > room or len(batches[-1]) == _MOST_PIECES:
             batches.append([])
             room = most_bytes
         batches[-1].append(piece)
@@ -42,12 +42,20 @@ def batched(pieces: list[Piece], most_bytes: int) -> list[Batch]:
     return batches
 
 
+def by_peer(lists: Iterable[dict[int, list[Any]]]) -> dict[int, list[Any]]:
+    """Joins the lists that several homes have for each peer."""
+    joined: dict[int, list[Any]] = {}
+    for each in lists:
+        for peer, items in each.items():
+            joined.setdefault(peer, []).extend(items)
+    return joined
+
+
 class Schedule:
     """One rank's batches. It takes them from its sources in turn, and starts with its own next."""
 
-    def __init__(
-        self, rank: int, sends: dict[int, list[Piece]], receives: dict[int, list[Piece]], most: int
-    ) -> None:
+    def __init__(self, rank: int, orders: list[Orders], most: int) -> None:
+        sends, receives = by_peer(o.sends for o in orders), by_peer(o.receives for o in orders)
         self.sends = {peer: batched(pieces, most) for peer, pieces in sends.items()}
         peers = sorted(receives)
         peers = peers[rank % max(len(peers), 1) :] + peers[: rank % max(len(peers), 1)]
@@ -55,91 +63,86 @@ class Schedule:
         self.receives = [entry for turn in zip_longest(*queues) for entry in turn if entry]
 
 
-class Arrays:
-    """Reads and writes pieces of parts: through NumPy on the host, and as they are on a GPU."""
+class _Window:
+    """Counts the batches in flight in one direction."""
 
-    def __init__(self, view: GroupView, parts: list[Local], is_out: bool) -> None:
-        self.parts, self._stream, self._is_out = parts, view.choice.stream, is_out
-        self._views: dict[int, Any] = {}
+    def __init__(self) -> None:
+        self.batches = self._staged = 0
+        self._on_gpu: deque[tuple[list[Event], int]] = deque()  # which the host is done with
 
-    def _view(self, part: Local) -> Any:
-        adapter, number = part.adapter, part.claim.number
-        assert adapter is not None
-        if number not in self._views:
-            if not part.on_gpu:
-                self._views[number] = (adapter.target if self._is_out else adapter.read)(part.value)
-            elif (runtime := adapter.runtime(None)) is not None:
-                self._views[number] = adapter.lower(part.value, runtime)
-            else:
-                self._views[number] = part.value
-        return self._views[number]
+    def has_room(self) -> bool:
+        return self.batches < _MOST_BATCHES and self._staged + PIECE_BYTES <= _MOST_STAGED
 
-    def _on_stream(self, part: Local) -> AbstractContextManager[object]:
-        """Kernels must run on the stream with which the transfers are ordered."""
-        if self._stream is None or part.adapter is None or not part.on_gpu:
-            return nullcontext()
-        runtime, device = part.adapter.runtime(None), part.adapter.device_of(part.value)
-        return nullcontext() if runtime is None else runtime.using(device, self._stream)
+    def enter(self, batch: Batch, arrays: list[tuple[Any, bool]]) -> int:
+        """Counts a batch, given each array and whether it is a view. Gives its staged bytes."""
+        staged = sum(
+            piece.nbytes
+            for piece, (array, is_view) in zip(batch, arrays)
+            if piece.on_gpu
+            or piece.nbytes <= _PACKED_BYTES
+            or not (is_view and array.flags.c_contiguous)
+        )
+        self.batches += 1
+        self._staged += staged
+        return staged
 
-    def take(self, piece: Piece) -> Any:
-        """Gives a view where it can."""
-        part = self.parts[piece.number]
-        if part.adapter is None:
-            return None if self._is_out else part.value
-        with self._on_stream(part):
-            values = self._view(part)[runs.subscript(piece.cut)[0]]
-            if piece.dtype == part.claim.dtype:
-                return values
-            if part.on_gpu and (runtime := part.adapter.runtime(None)) is not None:
-                return runtime.astype(values, piece.dtype)
-            with np.errstate(all="ignore"):
-                return values.astype(BY_NAME[piece.dtype])
+    def leave(self, staged: int, events: list[Event]) -> None:
+        """A GPU transfer ends on the host once it is launched, but holds memory until `events`."""
+        self.batches -= 1
+        if events:
+            self._on_gpu.append((events, staged))
+        else:
+            self._staged -= staged
 
-    def put(self, piece: Piece, values: Any) -> None:
-        """Takes back what `take` gave, once it is filled."""
-        part = self.parts[piece.number]
-        subscript, is_view = runs.subscript(piece.cut)
-        if part.adapter is None:
-            part.value = values
-        elif not is_view:
-            with self._on_stream(part):
-                self._view(part)[subscript] = values
+    def catch_up(self) -> bool:
+        """Stops counting the batches that the GPU has finished. True if there were any."""
+        before = len(self._on_gpu)
+        while self._on_gpu and all(event.done() for event in self._on_gpu[0][0]):
+            self._staged -= self._on_gpu.popleft()[1]
+        return len(self._on_gpu) < before
 
 
 class Transfer:
-    """Is a `Collective`. Receivers ask under `asking_tag`, as a pair may trade both ways."""
+    """Is a `Collective`. Receivers ask under `asking_tag`, as a pair may trade both ways.
+
+    `seconds` is the caller's timeout, of which this collective may have been given only the rest.
+    """
 
     def __init__(
-        self, schedule: Schedule, sources: Arrays, targets: Arrays, asking_tag: int
+        self, schedule: Schedule, sources: Arrays, targets: Arrays, asking_tag: int, seconds: float
     ) -> None:
-        self._sources, self._targets, self._asking_tag = sources, targets, asking_tag
+        self._sources, self._targets = sources, targets
+        self._asking_tag, self._seconds = asking_tag, seconds
         self._unsent = {peer: deque(batches) for peer, batches in schedule.sends.items()}
         self._unasked = deque(schedule.receives)
-        self._asked: deque[int] = deque()  # the peers that wait for a batch
-        self._sending = self._receiving = 0
+        self._asked: dict[int, int] = {}  # how many batches each peer waits for, in turn
+        self._sending, self._receiving = _Window(), _Window()
         self._running: dict[Operation, Callable[[Any], None]] = {}
         self._ended: deque[Operation] = deque()
+        self._has_room = False  # whether the GPU has made some since the last turn
 
     def exchange(self, task: Task) -> Steps[None]:
-        self._task, task.on_gpu = task, any([part.on_gpu for part in self._targets.parts])
-        for part in self._targets.parts:
-            if part.adapter is not None:
-                part.adapter.changed(part.value)
+        self._task, task.on_gpu = task, any([part.claim.on_gpu for part in self._targets.parts])
+        task.seconds = self._seconds  # for a timeout's text; the wait has begun with the rest
         for peer in self._unsent:
             self._await_asking(peer)
+        self._targets.mark_changed()
         while True:
-            while self._unasked and self._receiving < _IN_FLIGHT:
-                self._ask(*self._unasked.popleft())
-            while self._asked and self._sending < _IN_FLIGHT:
-                self._send(self._asked.popleft())
-            if not self._running:
+            self._ask()
+            self._send()
+            if not (self._running or self._unasked or self._asked):
+                del self._task  # which refers to this, and so would keep the caller's arrays alive
                 return
-            yield [Condition(task.group, self._ended.__len__)]  # type: ignore[arg-type]
+            self._has_room = False
+            yield [Condition(task.group, self._can_go_on)]
             while self._ended:
-                if (
-                    then := self._running.pop(operation := self._ended.popleft(), None)
-                ) is not None:
+                operation = self._ended.popleft()
+                if (then := self._running.pop(operation, None)) is not None:
                     then(task.collect(operation))
+
+    def _can_go_on(self) -> bool:
+        self._has_room |= self._sending.catch_up() | self._receiving.catch_up()
+        return self._has_room or bool(self._ended)
 
     def _watch(self, operation: Operation, then: Callable[[Any], None]) -> None:
         self._running[operation] = then
@@ -147,32 +150,45 @@ class Transfer:
         if operation.finished:
             self._ended.append(operation)
 
+    def _ask(self) -> None:
+        if self._receiving.batches > _MOST_BATCHES // 2:
+            return
+        counts: Counter[int] = Counter()
+        while self._unasked and self._receiving.has_room():
+            peer, batch = self._unasked.popleft()
+            rooms = list(map(self._targets.room, batch))
+            received = partial(self._received, batch, rooms, self._receiving.enter(batch, rooms))
+            self._watch(self._task.receive(peer, [array for array, _ in rooms]), received)
+            counts[peer] += 1
+        for peer, count in counts.items():
+            self._watch(self._task.send(count, peer, self._asking_tag), lambda _: None)
+
+    def _received(self, batch: Batch, rooms: list[tuple[Any, bool]], staged: int, _: Any) -> None:
+        for piece, (array, is_view) in zip(batch, rooms):
+            if not is_view:
+                self._targets.put(piece, array)
+        self._receiving.leave(staged, self._targets.events(batch))
+
     def _await_asking(self, peer: int) -> None:
-        def asked(_: None) -> None:
-            self._asked.append(peer)
+        def asked(count: int) -> None:
+            self._asked[peer] = self._asked.get(peer, 0) + count
+            if self._asked[peer] < len(self._unsent[peer]):
+                self._await_asking(peer)
 
         self._watch(self._task.receive(peer, None, self._asking_tag), asked)
 
-    def _ask(self, peer: int, batch: Batch) -> None:
-        self._receiving += 1
-        out = list(map(self._targets.take, batch))
-        self._watch(self._task.receive(peer, out), partial(self._received, batch))
-        self._watch(self._task.send(None, peer, self._asking_tag), lambda _: None)
+    def _send(self) -> None:
+        while self._asked and self._sending.has_room():
+            peer = next(iter(self._asked))
+            if left := self._asked.pop(peer) - 1:
+                self._asked[peer] = left
+            batch = self._unsent[peer].popleft()
+            arrays = list(map(self._sources.read, batch))
+            sent = partial(self._sent, batch, self._sending.enter(batch, arrays))
+            self._watch(self._task.send([array for array, _ in arrays], peer), sent)
 
-    def _received(self, batch: Batch, message: list[Any]) -> None:
-        self._receiving -= 1
-        for piece, values in zip(batch, message):
-            self._targets.put(piece, values)
-
-    def _send(self, peer: int) -> None:
-        self._sending += 1
-        message = list(map(self._sources.take, self._unsent[peer].popleft()))
-        self._watch(self._task.send(message, peer), self._sent)
-        if self._unsent[peer]:
-            self._await_asking(peer)
-
-    def _sent(self, _: None) -> None:
-        self._sending -= 1
+    def _sent(self, batch: Batch, staged: int, _: None) -> None:
+        self._sending.leave(staged, self._sources.events(batch))
 
     def finish(self, waiter: bool) -> None:
         return None

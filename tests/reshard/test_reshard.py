@@ -1,8 +1,10 @@
 """reshard on plain arrays and Parts: what it moves, what it refuses, and its traps."""
 
 import dataclasses
+import gc
 import sys
 import tracemalloc
+import weakref
 from collections import namedtuple
 
 import jobs
@@ -40,6 +42,41 @@ def test_random_cuts_of_gpu_arrays(comm):
     assert (out.get() == W).all()
 
 
+@pytest.mark.gpu
+@pytest.mark.ranks(2, backends=["nccl", "mpi"])
+def test_gpu_replicas_casts_and_numbers(comm):
+    import cupy
+
+    own = {"w": cupy.asarray(W, np.float16), "step": 3, "count": cupy.asarray(np.array(4))}
+    wide = Part(cupy.zeros((3, 6), np.float32), W.shape, [5, 0, 1])
+    out = {"w": wide, "step": cupy.zeros((), np.int32), "count": 0}
+    comm.reshard(own, out=out, cast=True)
+    assert (wide.array.get() == W[[5, 0, 1]]).all() and (out["step"].get(), out["count"]) == (3, 4)
+    own["w"] = cupy.asarray(W + comm.rank, np.float16)
+    with pytest.raises(commlib.MismatchError, match="ranks 0 and 1 both have"):
+        comm.reshard(own, out=out, cast=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtypes", [("f4", "f2"), ("f2", "f4")], ids=["by sender", "by receiver"])
+@pytest.mark.ranks(2, backends=["nccl"])
+def test_the_casts_that_wait_on_a_busy_gpu_are_bounded(comm, dtypes):
+    import cupy
+
+    standin = pytest.importorskip("cupy.standin")
+    tree = [cupy.zeros(2 * MIB, dtypes[comm.rank]) for _ in range(10)]
+    sides = {"out" if comm.rank else "obj": tree}
+    comm.reshard(**sides, cast=True)
+    cupy.cuda.get_current_stream().synchronize()
+    comm.barrier()
+    before = standin.allocated_bytes()
+    if comm.rank:
+        standin.busy(0.5)
+    comm.reshard(**sides, cast=True)
+    assert standin.allocated_bytes() - before <= 24 * MIB
+    cupy.cuda.get_current_stream().synchronize()
+
+
 @pytest.mark.ranks(4, backends=HOSTS)
 def test_on_a_sub_group_and_between_jobs(comm):
     job = comm.split(comm.rank < 2, -comm.rank)
@@ -54,9 +91,9 @@ def test_replicas_share_the_sending_and_only_wanted_bytes_move(comm):
     big = np.arange(8 * MIB, dtype=np.float32).reshape(-1, 1024)
     out = Part(np.zeros((len(big), 512), np.float32), big.shape, np.s_[:, 100:612])
     arguments = {"out": {"w": out}} if comm.rank == 2 else {"obj": {"w": big, "unwanted": big}}
-    comm.reshard(**arguments)
+    comm.reshard(**arguments, strict=False)
     before = comm.stats()
-    comm.reshard(**arguments)
+    comm.reshard(**arguments, strict=False)
     sent = comm.stats().bytes_sent - before.bytes_sent
     received = comm.stats().bytes_received - before.bytes_received
     assert (sent // 1000, received // 1000) == [(8388, 0), (8388, 0), (0, 16777)][comm.rank]
@@ -75,6 +112,20 @@ def test_staging_is_bounded_however_late_a_rank_is(comm):
         tracemalloc.stop()
 
 
+@pytest.mark.ranks(2, backends=["mpi", "torch"])
+def test_nothing_keeps_the_arrays_after_the_call(comm):
+    own, out = {"w": np.ones(MIB), "step": 1}, {"w": np.zeros(MIB), "step": 0}
+    arrays = [weakref.ref(tree["w"]) for tree in (own, out)]
+    gc.disable()
+    try:
+        comm.reshard(own, out=out)
+        del own, out
+        comm.barrier()
+        assert [array() for array in arrays] == [None, None]
+    finally:
+        gc.enable()
+
+
 @pytest.mark.ranks(2, backends=HOSTS)
 def test_scalars_classes_frameworks_and_casts(comm):
     @dataclasses.dataclass
@@ -90,12 +141,12 @@ def test_scalars_classes_frameworks_and_casts(comm):
         weight = torch.nn.Parameter(torch.zeros(6, 8, dtype=torch.bfloat16))
         saved = (weight * weight).sum()
         out = State(weight.T, 0, pair("", np.zeros(3, int)))
-        assert comm.reshard(own, out=out, cast=True) is out
+        assert comm.reshard(own, out=out, cast=True, strict=False) is out
         assert (out.step, out.rest.note, list(out.rest.ids)) == (step, "text", [0, 1, 2])
         assert (weight.T.detach().float().numpy() == third).all()
         with pytest.raises(RuntimeError, match="inplace"):
             saved.backward()
-    assert comm.reshard(own) is None and comm.reshard() is None
+    assert comm.reshard(own, strict=False) is None and comm.reshard() is None
 
 
 @pytest.mark.ranks(2, backends=HOSTS)
@@ -136,12 +187,75 @@ def test_tied_weights_on_either_side(comm, source_is_tied, target):
         assert (memory == W).all() and (target == "window" or (out["head"] == own["head"]).all())
 
 
+@pytest.mark.parametrize("check", [True, False])
+@pytest.mark.ranks(3, backends=["local"])
+def test_a_tied_target_takes_one_name_or_equal_copies(comm, check):
+    def filled(*offers):
+        memory = np.zeros_like(W)
+        out = {"embedding": memory, "head": memory[:]} if comm.rank == 2 else None
+        comm.reshard([*offers, None][comm.rank], out=out, check=check, strict=True)
+        return comm.rank < 2 or (memory == W).all()
+
+    halves = [Part(W[rows], W.shape, rows) for rows in (np.s_[:3], np.s_[3:])]
+    assert filled({"embedding": W}, None) and filled(None, {"head": W})
+    assert filled({"embedding": W, "head": W.copy()}, None)
+    assert filled({"embedding": W}, {"head": W})  # the first and the last stage
+    assert filled({"embedding": halves[0]}, {"head": halves[1]})
+    with pytest.raises(commlib.MismatchError, match=r'"embedding"\] and \["head"\].*values differ'):
+        filled({"embedding": W}, {"head": W + (W == 7)})
+    with pytest.raises(commlib.MismatchError, match=r"one memory, but.*float64"):
+        filled({"embedding": W}, {"head": W.astype(float)})
+
+
+@pytest.mark.ranks(2, backends=["local"])
+def test_a_tied_target_whose_shard_is_empty_on_one_rank(comm):
+    rows = np.s_[: 8 * comm.rank]
+    part = Part(np.zeros_like(W[rows]), W.shape, rows)
+    comm.reshard({"embedding": W}, out={"embedding": part, "head": part}, strict=True)
+    assert (part.array == W[rows]).all()
+
+
+@pytest.mark.ranks(2, backends=HOSTS)
+def test_ints_in_an_index(comm):
+    stack = np.arange(96.0).reshape(4, 4, 6)
+    own = [Part(stack[e], stack.shape, e) for e in range(comm.rank, 4, 2)]
+    indices = [-1, np.s_[:, 2], np.s_[1, ::2, np.int64(3)], np.s_[..., 0], (0, 1, 2)]
+    out = [Part(torch.zeros(stack[index].shape).double(), stack.shape, index) for index in indices]
+    for part in comm.reshard(own, out=out):
+        assert np.array_equal(part.array, stack[part.index])
+    elements = [Part(element, (6,), at) for at, element in enumerate(W[1])]
+    assert (comm.reshard(elements, out=np.zeros(6, W.dtype)) == W[1]).all()
+
+
+@pytest.mark.ranks(2, backends=["local"])
+def test_a_number_and_an_array_of_no_dimensions_take_each_other(comm):
+    own = {"step": np.array(7, np.int32), "rate": torch.tensor(0.5), "count": 3, "scale": 0.25}
+    out = {"step": 0, "rate": np.float32(0), "count": torch.tensor(0), "scale": np.zeros((), "f4")}
+    got = comm.reshard(None if comm.rank else own, out=out)
+    assert got == own and (type(got["step"]), type(got["rate"])) == (int, np.float32)
+    for number in (2**31, 0.5, "3"):
+        with pytest.raises(commlib.MismatchError, match=r"as int32\[\], but rank 0 has a scalar"):
+            comm.reshard(number, out=np.zeros((), np.int32))
+    with pytest.raises(commlib.MismatchError, match=r"as a scalar, but rank 0 has float32\[8"):
+        comm.reshard(W, out=0)
+
+
+@pytest.mark.ranks(1, backends=["local"])
+def test_a_container_that_is_in_out_twice_takes_both_places_scalars(comm):
+    shared = {"inner": {"step": 0}}
+    own = {"a": {"inner": {"step": 1}}, "b": {"inner": {"step": 0}}}
+    assert comm.reshard(own, out={"a": shared, "b": shared}) == own
+
+
 @pytest.mark.ranks(2, backends=HOSTS)
 def test_out_may_be_obj_element_for_element(comm):
     whole, columns = np.zeros_like(W), np.s_[:, 3 * comm.rank : 3 * comm.rank + 3]
     whole[columns] = W[columns]
     assert (comm.reshard(Part(whole[columns], W.shape, columns), out=whole) == W).all()
     assert (comm.reshard(whole, out=whole) == W).all()
+    rows = np.s_[comm.rank :: 2]
+    whole[1 - comm.rank :: 2] = 0
+    assert (comm.reshard(Part(whole[rows], W.shape, rows), out=whole) == W).all()
 
 
 def refusals(rank, out):
@@ -181,7 +295,10 @@ def test_every_rank_refuses_and_names_the_path(comm):
     [
         ((8, 6), np.s_[:4], r"selects \(4, 6\) of \(8, 6\), but its array is of \(8, 6\)"),
         ((8, 6), np.s_[:, :, :], "3 entries"),
-        ((8, 6), np.s_[0], "a slice or a sequence of ints"),
+        ((8, 6), np.s_[0], r"selects \(6,\) of \(8, 6\)"),
+        ((8, 6), 8, "index 8 is outside"),
+        ((8, 6), True, "an int, a slice or a sequence of ints"),
+        ((8, 6), range(1, 9), "index 8 is outside"),
         ((8, 6), [True] * 8, "a slice or a sequence of ints"),
         ((8, 6), np.s_[::0], "a slice or a sequence of ints"),
         ((8, 6), [0, 8], "index 8 is outside"),

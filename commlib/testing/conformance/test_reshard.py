@@ -14,7 +14,7 @@ def _random_index(rng, length):
         slice(None),
         slice(start, stop),
         slice(start, None, int(rng.integers(1, 4))),
-        slice(None, None, -1),
+        slice(stop, None, -int(rng.integers(1, 4))),
         list(rng.integers(-length, length, stop)) if length else [],
     ][rng.integers(5)]
 
@@ -71,7 +71,7 @@ def check_random_cuts(comm, seeds, place=np.asarray, fetch=np.asarray):
 
         for _ in range(2):  # the second time by the plan of the first
             out = parts(wants[comm.rank], np.zeros_like)
-            assert comm.reshard(parts(has[comm.rank], np.array), out=out) is out
+            assert comm.reshard(parts(has[comm.rank], np.array), out=out, strict=True) is out
             for path, own in out.items():
                 for part in own:
                     expected = _selected(wholes[path], part.index)
@@ -89,4 +89,5 @@ def test_a_refusal_leaves_out_and_the_communicator_alone(comm):
     own = {"a": np.ones(4), "b": Part(np.ones(3), (4,), [0, 1, 3])}
     with pytest.raises(commlib.MismatchError, match=r'element \[2\] of \["b"\], but no rank'):
         comm.reshard(own, out=out if comm.rank else None)
-    assert not out["a"].any() and comm.reshard(own, out={"a": out["a"]})["a"].all()
+    assert not out["a"].any()
+    assert comm.reshard(own, out={"a": out["a"]}, strict=False)["a"].all()
