@@ -184,10 +184,10 @@ def comparing(comm):
 
 
 def goals(comm, times):
-    checked = comparing(comm)
-    if comm.rank:
+    checked, alone = comparing(comm), comm.split(None if comm.rank else 0)
+    if alone is None:
         return
-    with commlib.init("local") as alone:
+    with alone:
         views, stepped = many_views(alone), stepped_slices(alone)
     shared, off = (times[name] / times["raw MPI"] for name in ("`mpi`", "`mpi`, off"))
     gloo = times["`torch`, off"] / times["raw gloo"]

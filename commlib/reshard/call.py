@@ -8,7 +8,6 @@ second if there are replicas to compare, and a third if scalars move.
 from __future__ import annotations
 
 import warnings
-import zlib
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from hashlib import blake2b
@@ -17,7 +16,6 @@ from typing import Any
 
 import msgspec
 
-from commlib.arrays.dtypes import as_bytes
 from commlib.collectives import calls
 from commlib.collectives.agreement import Agreement, Signature, decoded
 from commlib.collectives.task import Refusal, Shared, Steps, Task
@@ -28,7 +26,7 @@ from commlib.reshard.claims import BLOCKED, SCALAR, Piece, united
 from commlib.reshard.homes import Findings, Sides
 from commlib.reshard.pieces import Arrays
 from commlib.reshard.planner import Orders, Plan
-from commlib.reshard.samples import MODULUS, Comparisons
+from commlib.reshard.samples import MODULUS, Comparisons, checksum
 from commlib.reshard.sharing import find_ties
 from commlib.reshard.transfer import PIECE_BYTES, Schedule, Transfer, batched, by_peer
 from commlib.runtime.operation import Call
@@ -252,8 +250,8 @@ class Reshard:
         checksums, sums = {}, [0, 0]  # of arrays, and of scalars
         for home, samples in agreed.samples.items():
             checksums[home] = yield from self._checksums(task, [each.piece for each in samples])
-            for sample, checksum in zip(samples, checksums[home]):
-                sums[sample.piece.dtype == SCALAR] += sample.weight * checksum
+            for sample, own_sum in zip(samples, checksums[home]):
+                sums[sample.piece.dtype == SCALAR] += sample.weight * own_sum
         scalars = {
             peer: [leaves.packed(self._obj.parts[number].value) for number in numbers]
             for peer, numbers in agreed.scalars_sent.items()
@@ -307,7 +305,7 @@ class Reshard:
                 fetched, _ = yield [receive, task.send([values[at] for at in on_gpu], task.rank)]
                 for at, sample in zip(on_gpu, fetched):
                     values[at] = sample
-            checksums += [zlib.crc32(v if type(v) is bytes else as_bytes(v).data) for v in values]
+            checksums += map(checksum, values)
         return checksums
 
     def _fit_optimizers(

@@ -72,8 +72,9 @@ class Tree:
         for path, optimizer in self._unnamed.items():
             try:
                 names = optimizers.names_in(self._modules, optimizer)
-            except UsageError as error:
-                raise UsageError(f"{root}{path} is {error}") from None
+            except UnsupportedType as error:
+                self._refuse(path, error)
+                continue
             if self._is_out:
                 self.optimizers[path] = optimizers.Target(optimizer, names)
             else:
@@ -100,15 +101,10 @@ class Tree:
                 return self._leaf(value, path)
             keys, old, put = self._opened(value, path)
         except (MismatchError, UnsupportedType, UsageError) as error:
-            refusal: CommError = type(error)(f"{self._root}{path} is {error}")
-            if self._is_out or isinstance(error, UsageError):
-                raise refusal from error.__cause__
             del self.parts[start:]
-            self.parts.append(Local(self._claim(path, (), BLOCKED, [()]), refusal))
+            self._refuse(path, error)
             return None
-        # A container that is in the tree twice cannot take the new leaves of both places.
-        is_repeat = id(value) in self._containers
-        self._containers[id(value)] = value
+        is_repeat = self._has_met(value)
         results = [
             self._visit(item, path + ("" if key is ... else index_step(key)), depth + 1)
             for key, item in zip(keys, old)
@@ -125,6 +121,19 @@ class Tree:
             return put(new, changed) if changed else value
 
         return refilled
+
+    def _refuse(self, path: str, error: CommError) -> None:
+        """Raises, except for a source that cannot travel: nobody may want that."""
+        refusal = type(error)(f"{self._root}{path} is {error}")
+        if self._is_out or isinstance(error, UsageError):
+            raise refusal from error.__cause__
+        self.parts.append(Local(self._claim(path, (), BLOCKED, [()]), refusal))
+
+    def _has_met(self, container: Any) -> bool:
+        """True for a container that is in the tree again, so must not take this place's leaves."""
+        has_met = id(container) in self._containers
+        self._containers[id(container)] = container
+        return has_met
 
     def _opened(self, value: Any, path: str) -> tuple[list[Any], list[Any], _Put]:
         """Gives a container's keys and items, and what gives it with some items replaced.
@@ -191,7 +200,8 @@ class Tree:
     def _leaf(self, value: Any, path: str) -> Result | None:
         if type(value) is list:
             results = [self._part(item, path) for item in value]
-            return partial(_refilled_parts, value, results) if any(results) else None
+            own = list(value) if self._has_met(value) else value
+            return partial(_refilled_parts, own, results) if any(results) else None
         if isinstance(value, Part):
             return self._part(value, path)
         if is_scalar(value):
@@ -219,7 +229,10 @@ class Tree:
 
     def _array(self, array: Any, path: str, part: Part | None) -> Result | None:
         """Claims the shards of an array, which is the whole or else that part of it."""
-        add = partial(self._add, path, tuple(array.shape), part)
+        try:
+            add = partial(self._add, path, tuple(array.shape), part)
+        except RuntimeError as error:
+            raise UnsupportedType(f"a {type(array).__name__} that has no one shape") from error
         if jax_arrays.is_jax(array):
             shards, made = (
                 jax_arrays.buffers(array) if self._is_out else (jax_arrays.shards(array), None)

@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 
-from commlib.errors import MismatchError, UsageError
+from commlib.errors import MismatchError, UnsupportedType
 from commlib.reshard import casts
 from commlib.reshard.claims import BLOCKED, SCALAR, Claim
 from commlib.reshard.modules import ModuleState, is_a
@@ -57,7 +57,7 @@ def names_in(modules: Mapping[str, ModuleState], optimizer: Any) -> Names:
     for path, name, key in found:
         names[key].append(f"{path}.{name}" if is_ambiguous else name)
     if nameless := [parameter for key, parameter in own.items() if key not in names]:
-        raise UsageError(
+        raise UnsupportedType(
             f"an optimizer with a parameter of shape {list(nameless[0].shape)} that no module "
             'beside it has. Pass both, as in {"model": model, "optimizer": optimizer}'
         )

@@ -7,6 +7,7 @@ own sum. The checksums themselves travel only to find out what differs.
 
 from __future__ import annotations
 
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -16,6 +17,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from commlib.arrays.dtypes import Array, as_bytes
 from commlib.errors import MismatchError
 from commlib.reshard.claims import SCALAR, Claim, Piece
 
@@ -33,6 +35,16 @@ class _Copy(NamedTuple):
     claim: Claim
     origin: str  # the same for paths that are tied at the source
     place: int  # among its rank's samples
+
+
+def checksum(sample: bytes | Array, start: int = 0) -> int:
+    if isinstance(sample, bytes):
+        return zlib.crc32(sample, start)
+    if sample.dtype.names is None:
+        return zlib.crc32(as_bytes(sample).data, start)
+    for field in sample.dtype.names:  # as the bytes between fields mean nothing
+        start = checksum(sample[field], start)
+    return start
 
 
 def thinnings(lengths: Sequence[int], most: int) -> Iterator[list[int]]:

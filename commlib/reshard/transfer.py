@@ -24,7 +24,7 @@ from commlib.runtime.view import Condition
 
 PIECE_BYTES = 4 << 20
 _MOST_PIECES = 1024  # in a batch
-_MOST_BATCHES, _MOST_STAGED = 16, 3 * PIECE_BYTES  # in flight, in each direction
+_MOST_BATCHES, _MOST_STAGED = 8, 3 * PIECE_BYTES  # in flight, in each direction
 _PACKED_BYTES = 64 << 10  # a message copies its arrays of up to this size together
 
 Batch = list[Piece]

@@ -193,8 +193,8 @@ def test_stages_and_groups_match_by_the_parameters_names(comm):
             comm.reshard(own, out=out)
         assert_same_weights(out["model"], before)
         assert not list(out.values())[1].state
-    with pytest.raises(commlib.UsageError, match="no module beside it"):
-        comm.reshard(own["optimizer"])
+    with pytest.raises(commlib.UnsupportedType, match="no module beside it"):
+        comm.reshard(own, out={"optimizer": own["optimizer"]})
     trainer["optimizer"].param_groups[0]["lr"] = comm.rank
     with pytest.raises(commlib.MismatchError, match=r'values for .*\["first.bias"\]\["lr"\]'):
         comm.reshard(trainer, out=again, strict=True)

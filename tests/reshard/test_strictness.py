@@ -46,6 +46,12 @@ def test_one_ranks_overlapping_parts_must_agree(comm):
     parts = [Part(W[:5], W.shape, np.s_[:5]), Part(-W[4:], W.shape, np.s_[4:])]
     with pytest.raises(commlib.MismatchError, match="rank 0 has overlapping parts of the array"):
         comm.reshard(parts, out=np.zeros_like(W))
+    padded = np.dtype([("id", "u1"), ("value", "f8")], align=True)
+    copies = [np.full(2 * padded.itemsize, filler, np.uint8).view(padded) for filler in (1, 2)]
+    for copy in copies:
+        copy["id"], copy["value"] = 3, 4
+    parts = [Part(copy, [2], ...) for copy in copies]
+    assert (comm.reshard(parts, out=np.zeros(2, padded)) == copies[0]).all()
 
 
 @pytest.mark.ranks(2, backends=PROCESSES)
@@ -137,6 +143,7 @@ def test_a_missing_path_shows_the_nearest_on_offer(comm):
 @pytest.mark.ranks(2, backends=HOSTS)
 def test_an_entry_that_cannot_travel_is_refused_only_if_it_is_wanted(comm):
     blocked = [io.BytesIO(), torch.ones(2, device="meta"), torch.eye(2).to_sparse(), len]
+    blocked += [torch.nn.UninitializedParameter(), torch.optim.SGD([torch.ones(1)])]
     for entry in blocked:
         own, out = {"w": W, "x": entry}, {"w": np.zeros_like(W)}
         for wanted in (np.zeros(2), {"inside": 0}):

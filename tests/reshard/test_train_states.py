@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+import commlib
+
 
 def assert_same_leaves(got, expected):
     import jax
@@ -16,6 +18,17 @@ def assert_same_leaves(got, expected):
     ):
         assert path == own_path
         np.testing.assert_array_equal(plain(leaf), plain(own), err_msg=str(path))
+
+
+@pytest.mark.ranks(1, backends=["local"])
+def test_templates_that_are_in_out_twice_are_filled_apart(comm):
+    import jax
+
+    zeros = jax.numpy.zeros(2)
+    params, parts = {"w": zeros}, [commlib.Part(zeros, [2], ...)]
+    own = [np.full(2, number, np.float32) for number in range(4)]
+    got = comm.reshard([{"w": own[0]}, {"w": own[1]}, *own[2:]], out=[params, params, parts, parts])
+    assert_same_leaves([got[0]["w"], got[1]["w"], got[2][0].array, got[3][0].array], own)
 
 
 @pytest.mark.ranks(1, backends=["local"])
