@@ -13,6 +13,7 @@ import shutil
 import statistics
 import tempfile
 import time
+import tracemalloc
 import warnings
 from pathlib import Path
 
@@ -125,7 +126,8 @@ class Job:
         """Gives the seconds and the extra MiB of the worst rank."""
         for tensor in [] if self.is_source else self.state.values():
             tensor.to_local().fill_(-1)
-        before = reset_peak()
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        before = peak()
         self.comm.barrier()
         start = time.perf_counter()
         way()
@@ -139,11 +141,6 @@ def peak():
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
 
 
-def reset_peak():
-    Path("/proc/self/clear_refs").write_text("5")
-    return peak()
-
-
 def seconds_of(call):
     start = time.perf_counter()
     call()
@@ -153,9 +150,10 @@ def seconds_of(call):
 def stepped_slices(comm):
     """Gives the extra MiB for 2 million numbers, held round-robin in two parts."""
     whole, out = np.arange(2_000_000, dtype=np.float32), np.ones(2_000_000, np.float32)
-    before = reset_peak()
+    tracemalloc.start()  # the process's peak would hide memory that is used again
     comm.reshard([commlib.Part(whole[r::2], whole.shape, np.s_[r::2]) for r in (0, 1)], out=out)
-    extra = peak() - before
+    extra = tracemalloc.get_traced_memory()[1] / 2**20
+    tracemalloc.stop()
     assert (out == whole).all()
     return extra
 

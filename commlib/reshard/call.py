@@ -287,7 +287,7 @@ class Reshard:
                     ) from None
 
     def _checksums(self, task: Task, pieces: list[Piece]) -> Steps[list[int]]:
-        checksums = []
+        checksums: list[int] = []
         for batch in batched(pieces, self._most):
             values: list[Any] = []
             on_gpu = []
