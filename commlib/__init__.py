@@ -1,6 +1,5 @@
 """Send arrays between ranks with no shape, no dtype and no pickle, over MPI, torch or NCCL."""
 
-from commlib import compiled as _compiled  # noqa: F401 - it must come first
 from commlib.arrays.adapter import ArraySpec
 from commlib.communicator import Communicator, Listener, Mesh, RecvChannel, SendChannel, Stats
 from commlib.config import Config

@@ -11,21 +11,20 @@ from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from commlib import channels
+from commlib._kernel import ANY_RANK
 from commlib.arrays.runtime import StreamHandle
-from commlib.collectives import calls, groups
+from commlib.collectives import calls, groups, reductions
 from commlib.collectives.broadcast import Barrier, Broadcast
 from commlib.collectives.exchange import AllToAll, Gather, Scatter
 from commlib.collectives.reduce_scatter import ReduceScatter
 from commlib.collectives.reductions import Reduce
-from commlib.collectives.task import Shared
 from commlib.eager import eager
 from commlib.errors import UsageError
 from commlib.reshard import call as resharding
-from commlib.runtime import messages
 from commlib.runtime.guard import guarded
-from commlib.runtime.messages import ANY_RANK
-from commlib.runtime.operation import Call
 from commlib.runtime.requests import Request
+from commlib.runtime.sendrecv import sendrecv
+from commlib.runtime.view import GroupView
 from commlib.session import Session
 
 _T = TypeVar("_T")
@@ -60,16 +59,15 @@ class Communicator:
     A collective's `name` must be the same on every rank, so that two calls cannot be swapped.
     """
 
-    def __init__(self, session: Session, shared: Shared) -> None:
+    def __init__(self, session: Session, view: GroupView) -> None:
         self._session = session
-        self._shared = shared
-        self._view = shared.view
-        self.rank: int = shared.view.rank
-        self.world_size: int = shared.view.size
+        self._view = view
+        self.rank: int = view.rank
+        self.world_size: int = view.size
         self.remote_ranks = range(0)  # the other job's, if this is a joined communicator
         self.previous_ranks: list[int] = []  # each rank's number before, if it is a shrunk one
-        if shared is not session.whole:
-            weakref.finalize(self, session.dropped.append, shared).atexit = False
+        if view is not session.whole:
+            weakref.finalize(self, session.dropped.append, view).atexit = False
 
     @property
     def local_rank(self) -> int:
@@ -90,12 +88,12 @@ class Communicator:
     @property
     def lost(self) -> frozenset[int]:
         """The ranks that are known to have died or raised, or that were given up."""
-        group, lost = self._view.group, self._view.engine.core.departures.lost
+        group, lost = self._view, self._view.engine.lost
         return frozenset(map(group.rank_of, lost.intersection(group.members)))
 
     def send(self, obj: Any, dst: int, *, tag: int = 0, timeout: float | None = None) -> None:
         """Sends a message. Returns when the caller may change `obj` (on a GPU: in stream order)."""
-        return guarded(messages.send, (self._view, obj, dst, tag, timeout))
+        return guarded(self._view.send, obj, dst, tag, timeout)
 
     def recv(
         self,
@@ -112,12 +110,11 @@ class Communicator:
         Arrays arrive in the sender's framework, or in `framework`. `out`, a matching tree, is
         checked whole, then filled in place and returned.
         """
-        arguments = self._view, "recv", src, tag, out, framework, device, timeout
-        return guarded(messages.recv, arguments)
+        return guarded(self._view.recv, "recv", src, tag, out, framework, device, timeout)
 
     def isend(self, obj: Any, dst: int, *, tag: int = 0) -> Request:
         """Starts a send. Leave `obj`'s arrays unchanged until the request is done."""
-        return guarded(messages.isend, (self._view, obj, dst, tag))
+        return guarded(self._view.isend, obj, dst, tag)  # type: ignore[no-any-return]
 
     def irecv(
         self,
@@ -129,7 +126,7 @@ class Communicator:
         device: object = None,
     ) -> Request:
         """Starts a receive. Its request's `wait` gives the message."""
-        return guarded(messages.irecv, (self._view, "irecv", src, tag, out, framework, device))
+        return guarded(self._view.irecv, "irecv", src, tag, out, framework, device)  # type: ignore[no-any-return]
 
     def recv_any(
         self,
@@ -141,19 +138,18 @@ class Communicator:
         timeout: float | None = None,
     ) -> tuple[int, Any]:
         """The oldest message with this tag from any rank, as (src, message)."""
-        arguments = self._view, "recv_any", ANY_RANK, tag, out, framework, device, timeout
-        return guarded(messages.recv, arguments)  # type: ignore[no-any-return]
+        recv = self._view.recv
+        return guarded(recv, "recv_any", ANY_RANK, tag, out, framework, device, timeout)  # type: ignore[no-any-return]
 
     def irecv_any(
         self, *, tag: int = 0, out: Any = None, framework: str | None = None, device: object = None
     ) -> Request:
         """Starts a receive from any rank. Its request's `wait` gives (src, message)."""
-        arguments = self._view, "irecv_any", ANY_RANK, tag, out, framework, device
-        return guarded(messages.irecv, arguments)
+        return guarded(self._view.irecv, "irecv_any", ANY_RANK, tag, out, framework, device)  # type: ignore[no-any-return]
 
     def probe(self, src: int, *, tag: int = 0, timeout: float | None = None) -> Any:
         """The next message's tree, with an `ArraySpec` for each array. The message stays."""
-        return guarded(messages.probe, (self._view, src, tag, timeout))
+        return guarded(self._view.probe, src, tag, timeout)
 
     def sendrecv(
         self,
@@ -171,24 +167,23 @@ class Communicator:
 
         If it raises, it has received nothing, and the error says whether `obj` was sent.
         """
-        arguments = self._view, obj, dst, src, tag, out, framework, device, timeout
-        return guarded(messages.sendrecv, arguments)
+        return guarded(sendrecv, self._view, obj, dst, src, tag, (out, framework, device), timeout)
 
     def send_channel(self, dst: int, like: Any, *, timeout: float | None = None) -> SendChannel:
         """Opens a channel for messages shaped as `like`. `dst` calls `recv_channel`."""
 
-        def open_end(call: Call, _: None) -> SendChannel:
-            return SendChannel(channels.open_sender(call, self._view, dst, like, timeout), self)
+        def open_end() -> SendChannel:
+            return SendChannel(channels.open_sender(self._view, dst, like, timeout), self)
 
-        return guarded(open_end, None)
+        return guarded(open_end)
 
     def recv_channel(self, src: int, *, timeout: float | None = None) -> RecvChannel:
         """The other end of the next channel that `src` opens to this rank."""
 
-        def open_end(call: Call, _: None) -> RecvChannel:
-            return RecvChannel(channels.open_receiver(call, self._view, src, timeout), self)
+        def open_end() -> RecvChannel:
+            return RecvChannel(channels.open_receiver(self._view, src, timeout), self)
 
-        return guarded(open_end, None)
+        return guarded(open_end)
 
     def using(self, stream: object = None, direct: bool = True) -> AbstractContextManager[None]:
         """Chooses, for this thread, the stream for GPU work and whether it bypasses the host."""
@@ -240,8 +235,10 @@ class Communicator:
         `op` is "sum", "prod", "min", "max" or "mean". With `check=False` the caller vouches that
         the ranks agree.
         """
-        prepare = partial(Reduce, self._shared, "all_reduce", obj, op, None, out, check)
-        return self._run("all_reduce", name, timeout, prepare, check)
+        if self._session.dropped:
+            self._session.close_dropped()
+        all_reduce, otherwise = self._view.all_reduce, reductions.all_reduce
+        return guarded(all_reduce, otherwise, obj, op, out, check, name, timeout)
 
     def iall_reduce(
         self,
@@ -253,9 +250,7 @@ class Communicator:
         name: str | None = None,
     ) -> Request:
         """Starts an all_reduce. Leave the arrays alone until the request is done."""
-        prepare = partial(Reduce, self._shared, "iall_reduce", obj, op, None, out, check)
-        arguments = self._shared, "iall_reduce", prepare, out is not None, check, name
-        return guarded(calls.start, arguments)
+        return guarded(reductions.iall_reduce, self._view, obj, op, out, check, name)
 
     def reduce(
         self,
@@ -267,7 +262,7 @@ class Communicator:
         timeout: float | None = None,
     ) -> Any:
         """The reduction on the root, and None elsewhere."""
-        prepare = partial(Reduce, self._shared, "reduce", obj, op, root, None, True)
+        prepare = partial(Reduce, self._view, "reduce", obj, op, root, None, True)
         return self._run("reduce", name, timeout, prepare)
 
     def all_gather(
@@ -325,7 +320,7 @@ class Communicator:
     ) -> Any:
         """This rank's part of the reduced array, split along `dim` as numpy.array_split does."""
         return self._run(
-            "reduce_scatter", name, timeout, lambda: ReduceScatter(self._shared, x, op, dim)
+            "reduce_scatter", name, timeout, lambda: ReduceScatter(self._view, x, op, dim)
         )
 
     def reshard(
@@ -347,8 +342,8 @@ class Communicator:
         offer. Sources that nobody wants, and scalars on which ranks differ, give a warning: with
         `strict=True` a MismatchError, and with `strict=False` nothing. It returns `out`.
         """
-        call = resharding.Reshard(self._shared, obj, out, cast, check, strict)
-        guarded(call.run, (name, timeout))
+        call = resharding.Reshard(self._view, obj, out, cast, check, strict)
+        guarded(call.run, name, timeout)
         return call.result()
 
     def split(
@@ -383,11 +378,11 @@ class Communicator:
         session = self._session
         session.close_dropped()
 
-        def split(call: Call, _: None) -> _T:
-            memberships = calls.run(call, (self._shared, what, prepare, timeout, True, name))
+        def split() -> _T:
+            memberships = calls.run(self._view, what, prepare, timeout, True, name)
             return present([Communicator(session, session.add_group(*m)) for m in memberships])
 
-        return guarded(split, None)
+        return guarded(split)
 
     def _run(
         self,
@@ -395,11 +390,10 @@ class Communicator:
         name: str | None,
         timeout: float | None,
         prepare: calls.Prepare,
-        check: bool = True,
     ) -> Any:
         if self._session.dropped:
             self._session.close_dropped()
-        return guarded(calls.run, (self._shared, what, prepare, timeout, check, name))
+        return guarded(calls.run, self._view, what, prepare, timeout, True, name)
 
     def listen(
         self, address: str, *, secret: str | bytes | None = None, **options: Any
@@ -426,7 +420,7 @@ class Communicator:
         return Regrouping.shrink(self, min_size, timeout)
 
     def _dependants(self) -> dict[object, Callable[[BaseException | None], None]]:
-        return self._session.dependants.setdefault(self._shared, {})
+        return self._session.dependants.setdefault(self._view, {})
 
     def _adopt(self, child: Communicator, ranks: Mapping[int, int]) -> Communicator:
         """`ranks` gives the number here of each of the child's ranks that has one."""
@@ -438,11 +432,11 @@ class Communicator:
         return child
 
     def stats(self) -> Stats:
-        return Stats(*(getattr(self._view.counts, name) for name in Stats.__slots__))
+        return Stats(*(getattr(self._view, name) for name in Stats.__slots__))
 
     def close(self) -> None:
         """Drains sends and tells the peers. Closing what `init` gave closes its sub-groups too."""
-        self._session.close(self._shared)
+        self._session.close(self._view)
 
     def __enter__(self) -> Self:
         return self
@@ -456,7 +450,7 @@ class Communicator:
         if error is None or (isinstance(error, SystemExit) and not error.code):
             self.close()
         else:
-            self._session.close(self._shared, error=error)
+            self._session.close(self._view, error=error)
 
     def __repr__(self) -> str:
         state = ", closed" * self._view.closed
@@ -503,7 +497,7 @@ class SendChannel:
 
     def send(self, obj: Any, *, timeout: float | None = None) -> None:
         """Returns when the caller may change `obj`, which may mean waiting for the receive."""
-        return guarded(self._send, (obj, timeout))
+        return guarded(self._send, obj, timeout)
 
 
 @eager
@@ -515,7 +509,7 @@ class RecvChannel:
 
     def recv(self, out: Any = None, *, timeout: float | None = None) -> Any:
         """The next message, in `out` if that is given."""
-        return guarded(self._receive, (out, timeout))
+        return guarded(self._receive, out, timeout)
 
 
 class Mesh(Mapping[str, Communicator]):

@@ -7,6 +7,7 @@ import. Instead, torch is told which code to leave alone at the moment when it l
 from __future__ import annotations
 
 import sys
+from contextlib import suppress
 from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
@@ -28,10 +29,12 @@ def eager(target: _T) -> _T:
 
 
 def _tell_torch() -> None:
-    frames = sys.modules["torch"]._C._dynamo.eval_frame
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    while _untold:
-        frames.set_code_exec_strategy(_untold.pop(), skip)
+    """On a torch that lacks these private names, the mark on each function has to do."""
+    with suppress(AttributeError, KeyError, TypeError):
+        frames = sys.modules["torch"]._C._dynamo.eval_frame
+        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        while _untold:
+            frames.set_code_exec_strategy(_untold.pop(), skip)
 
 
 class _Watcher:

@@ -1,4 +1,4 @@
-"""Transfers between threads of one process: the `local` backend, and sends to self."""
+"""Transfers between threads of one process: the `local` backend."""
 
 from __future__ import annotations
 
@@ -130,7 +130,11 @@ class ThreadBackend:
         self._own.wakeup.idle(seconds)
 
     def close(self) -> None:
-        self._own.receives = {}
+        with self._own.lock:
+            self._own.receives = {}
+
+    def disconnect(self) -> None:
+        self.close()
 
     def abort(self, reason: str) -> None:
         self.close()

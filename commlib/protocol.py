@@ -8,13 +8,24 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 ANY_SOURCE = -1
 LANES = 32768  # MPI promises no more tags than this
 MAX_TRANSFER = 1 << 30  # Open MPI refuses 2 GiB, so larger arrays travel in pieces
 
 Bytes = bytes | bytearray | memoryview
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def restartable(method: _Method) -> _Method:
+    """Marks a backend's `isend` or `irecv` as having started nothing if a signal cuts it short.
+
+    commlib then calls it again. Otherwise such a signal fails the communicator. Python handles
+    signals after a call into C, so the call that starts the transfer must be made by `map`, say.
+    """
+    method.is_restartable = True  # type: ignore[attr-defined]
+    return method
 
 
 class Transfer(Protocol):

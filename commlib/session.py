@@ -10,16 +10,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from commlib._kernel import current_call
 from commlib.arrays import memory
-from commlib.collectives.task import Shared
 from commlib.errors import CommError, PeerError
 from commlib.gpu.hooks import Gpu
 from commlib.interrupts import is_interrupt, release_if_held, reraise_interrupt
 from commlib.runtime import closing
 from commlib.runtime.background import Background
-from commlib.runtime.engine import Engine
+from commlib.runtime.engine import ABANDONED, Engine
 from commlib.runtime.guard import guarded
-from commlib.runtime.operation import ENGINES, Call, current_call
 from commlib.runtime.trace import Trace
 from commlib.runtime.view import GroupView
 
@@ -45,128 +44,122 @@ def reporting(when: str, close: Callable[[], None]) -> bool:
 class Session:
     def __init__(self, backend: str, engine: Engine, gpu: Gpu) -> None:
         self.backend = backend
-        self.engine, self.gpu = engine, gpu
+        self.engine = engine
+        self.gpu = engine.gpu = gpu
         self.local_rank = 0
         self.trace: Trace | None = None
-        self.whole = Shared(GroupView(engine, engine.core.whole, None))
+        self.whole = GroupView(engine, 0, tuple(range(engine.size)))
         self.on_release: Callable[[bool], object] = lambda failed: None
         self.opening: object = None  # how it was started, which `start/` knows
         # What closes with each group: listeners, and joined or shrunk communicators.
-        self.dependants: dict[Shared, dict[object, Callable[[BaseException | None], None]]] = {}
+        self.dependants: dict[GroupView, dict[object, Callable[[BaseException | None], None]]] = {}
         self.parent: Session | None = None  # of a joined or shrunk one
         self.ranks_in_parent: dict[int, int] = {}
-        self.dropped: list[Shared] = []  # sub-groups that the program can no longer reach
-        self._groups: dict[int, Shared] = {}
+        self.dropped: list[GroupView] = []  # sub-groups that the program can no longer reach
+        self._groups: dict[int, GroupView] = {}
         self._lock = threading.RLock()
         self._forked = False
-        engine.attach(gpu)
         self._background = Background(engine)
         OPEN.append(self)
 
     def start_trace(self, trace: Trace) -> None:
-        self.trace = self.whole.view.trace = self._background.trace = trace
+        self.trace = self.whole.trace = self._background.trace = trace
 
-    def add_group(self, number: int, members: tuple[int, ...]) -> Shared:
-        group = self.engine.change(self.engine.core.add_group, number, members)
-        self._groups[number] = Shared(GroupView(self.engine, group, self.trace, self.whole.view))
+    def add_group(self, number: int, members: tuple[int, ...]) -> GroupView:
+        self._groups[number] = GroupView(self.engine, number, members)
         return self._groups[number]
 
     def give_up(self, rank: int, why: str) -> None:
         """Gives up a silent rank, in the parents too, whose close would wait for it."""
-        core = self.engine.core
-        if core.isolates and core.failure is None:
-            self.engine.change(lambda: core.cut_off(core.peer(rank), why))
+        engine = self.engine
+        if engine.isolates and engine.failure is None:
+            engine.locked(lambda: engine.membership.cut_off(engine.peer(rank), why))
         if self.parent is not None and rank in self.ranks_in_parent:
             self.parent.give_up(self.ranks_in_parent[rank], why)
 
     def close_dropped(self) -> None:
         """A finalizer may run inside any call, so it only lists the group for this."""
-        for shared in self.dropped[:] if current_call() is None else ():
-            if shared.view.closed or (
-                closing.is_unused(shared.view) and not self.dependants.get(shared)
-            ):
+        for view in self.dropped[:] if current_call() is None else ():
+            if view.closed or (closing.is_unused(view) and not self.dependants.get(view)):
                 with suppress(ValueError):  # another thread has taken it
-                    self.dropped.remove(shared)
-                    self.close(shared, "dropped this sub-group")
+                    self.dropped.remove(view)
+                    self.close(view, "dropped this sub-group")
 
     def close(
-        self, shared: Shared, how: str | None = None, error: BaseException | None = None
+        self, view: GroupView, how: str | None = None, error: BaseException | None = None
     ) -> None:
         """Closes a group. With `error`, it does not drain, and tells the peers what was raised."""
-        if not shared.view.closed:
+        if not view.closed:
             self.engine.check_thread()
         interrupted = current_call()
         if interrupted is None:
-            self._close_dependants(shared, error)
-            guarded(lambda call, _: self._close_once(call, shared, how, error), None)
+            self._close_dependants(view, error)
+            guarded(self._close_once, view, how, error)
         else:
-            later = partial(
-                reporting, "in a deferred close", partial(self.close, shared, how, error)
-            )
-            interrupted.afterwards = [*interrupted.afterwards, later]
+            later = partial(reporting, "in a deferred close", partial(self.close, view, how, error))
+            interrupted.afterwards = [*(interrupted.afterwards or ()), later]
 
-    def _close_dependants(self, shared: Shared, error: BaseException | None) -> None:
-        for owner in [each for each in list(self.dependants) if shared in (each, self.whole)]:
+    def _close_dependants(self, view: GroupView, error: BaseException | None) -> None:
+        for owner in [each for each in list(self.dependants) if view in (each, self.whole)]:
             closes = self.dependants.pop(owner, {})
             for close in [] if self._forked else list(closes.values())[::-1]:
                 reporting("as its parent closes", partial(close, error))
 
-    def _close_once(
-        self, call: Call, shared: Shared, how: str | None, error: BaseException | None
-    ) -> None:
-        call.what = "close"
+    def _close_once(self, view: GroupView, how: str | None, error: BaseException | None) -> None:
+        current_call().what = "close"
         try:
             self._lock.acquire()
             if not self._forked:
-                self._close(call, shared, how, error)
+                self._close(view, how, error)
             self._lock.release()
         except BaseException as failure:
-            self.engine.unwind(call, failure)
             if is_interrupt(failure) or not isinstance(failure, CommError):
                 self._fail(failure)
             try:
-                self._release(call, shared)
+                self._release(view)
             finally:
                 release_if_held(self._lock)
             raise
 
-    def _close(
-        self, call: Call, shared: Shared, how: str | None, error: BaseException | None
-    ) -> None:
-        view, is_whole = shared.view, shared is self.whole
+    def _close(self, view: GroupView, how: str | None, error: BaseException | None) -> None:
+        is_whole = view is self.whole
         if view.closed:
             pass
         # With nothing in flight, a sub-group can go alone, and the program may recover.
         elif error is not None and (is_whole or not closing.is_quiet(view)):
             self._fail(error)
         elif not is_whole:
-            closing.leave(call, view, how if error is None else _raised(error))
+            closing.leave(view, how if error is None else _raised(error))
         else:
-            closing.say_goodbye(call, view, [child.view for child in self._groups.values()], how)
-        self._release(call, shared)
+            closing.say_goodbye(view, list(self._groups.values()), how)
+        self._release(view)
 
     def _fail(self, error: BaseException) -> None:
         rank = self.engine.rank
         self.engine.fail(PeerError(f"rank {rank} {_raised(error)}", rank=rank))
 
-    def _release(self, call: Call, shared: Shared) -> None:
+    def _release(self, view: GroupView) -> None:
         """Frees a group. It may be cut short by an interrupt, and then runs again."""
-        view, engine = shared.view, self.engine
-        view.closed = True
-        shared.close()
-        if shared is not self.whole:
-            self._groups.pop(view.group.id, None)
-            engine.core.groups.pop(view.group.id, None)
+        engine, host = self.engine, view.host
+        view.closed, view.host = True, None
+        view.plans.clear()
+        view.reshard_plans.clear()
+        if view.tasks and not getattr(engine.backend, "keeps_memory", False):
+            ABANDONED.append(list(view.tasks))
+        if host is not None:
+            engine.locked(lambda: host.close() if engine.failure is None else None)
+        if view is not self.whole:
+            self._groups.pop(view.id, None)
+            engine.membership.groups.pop(view.id, None)
         elif self in OPEN:
             for child in list(self._groups.values()):
-                self._release(call, child)
+                self._release(child)
             self._background.stop()
-            failed = engine.core.failure is not None
+            failed = engine.failure is not None
             if failed:
-                closing.tell_failure(call, view)
+                closing.tell_failure(view)
             self.gpu.shut_down()
-            if engine in ENGINES:
-                engine.shut_down()
+            engine.shut_down()
             memory.release()
             if self.trace is not None:
                 self.trace.close()

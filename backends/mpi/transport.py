@@ -6,17 +6,18 @@ import os
 import time
 import zlib
 from collections.abc import Callable, Sequence
+from itertools import count
 
 from mpi4py import MPI
 
 from commlib.errors import CommTimeout, UsageError
-from commlib.protocol import ANY_SOURCE, LANES, Bytes, Job
+from commlib.protocol import ANY_SOURCE, LANES, Bytes, Job, restartable
 
 from . import cuda_aware
 from .collectives import MpiCollectives, Request
 
 _BYTE = MPI.BYTE  # named, which spares mpi4py a look at the buffer's format
-_PRUNE_AT = 256
+_PRUNE_AT = 32
 _ABANDONED: list[object] = []  # buffers that MPI may still touch
 
 
@@ -45,7 +46,8 @@ class MpiBackend:
         self.rank, self.world_size = self._comm.Get_rank(), self._comm.Get_size()
         self.thread_safe = MPI.Query_thread() == MPI.THREAD_MULTIPLE
         self._isend, self._irecv = self._comm.Isend, self._comm.Irecv
-        self._receives: list[Request] = []
+        self._receives: dict[int, Request] = {}  # which closing must cancel
+        self._numbers = count()
         self._prune_at = _PRUNE_AT
         self.gpu = cuda_aware.transport(self._origin) if job.use_gpu and self.thread_safe else None
         self._is_funneled = MPI.Query_thread() < MPI.THREAD_SERIALIZED
@@ -72,20 +74,18 @@ class MpiBackend:
                 'or leave mpi4py.rc.thread_level at "multiple"'
             )
 
+    @restartable
     def isend(self, data: Bytes, dst: int, lane: int) -> Request:
-        return Request(self._isend((data, _BYTE), dst, lane))
+        return [*map(Request, map(self._isend, ((data, _BYTE),), (dst,), (lane,)))][0]
 
+    @restartable
     def irecv(self, into: memoryview, src: int, lane: int) -> Request:
-        source = MPI.ANY_SOURCE if src == ANY_SOURCE else src
-        request, receives = Request(self._irecv((into, _BYTE), source, lane)), self._receives
-        if receives and not receives[-1]:
-            receives[-1] = request  # in place of one that is over
-            return request
-        receives.append(request)
-        if len(receives) > self._prune_at:
-            self._receives = list(filter(None, receives))
+        if len(self._receives) > self._prune_at:
+            self._receives = {number: each for number, each in self._receives.items() if each}
             self._prune_at = _PRUNE_AT + 2 * len(self._receives)
-        return request
+        source = MPI.ANY_SOURCE if src == ANY_SOURCE else src
+        start = map(Request, map(self._irecv, ((into, _BYTE),), (source,), (lane,)))
+        return [*map(self._receives.setdefault, self._numbers, start)][0]
 
     def idle(self, seconds: float) -> None:
         if seconds:
@@ -109,8 +109,8 @@ class MpiBackend:
         return MpiCollectives(comm)
 
     def _cancel_receives(self) -> list[Request]:
-        pending = list(filter(None, self._receives))
-        self._receives = []
+        pending = list(filter(None, self._receives.values()))
+        self._receives = {}
         for request in pending:
             request.Cancel()
         return pending

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from commlib.errors import PeerError
-from commlib.protocol import ANY_SOURCE, LANES, Bytes, Job
+from commlib.protocol import ANY_SOURCE, LANES, Bytes, Job, restartable
 
 from . import nccl
 from .rendezvous import Meeting
@@ -109,11 +109,12 @@ class GlooBackend:
             answer = fcntl.ioctl(probe, _GET_ADDRESS, interface.encode().ljust(40, b"\0"))
         return socket.inet_ntoa(answer[20:24])
 
+    @restartable
     def isend(self, data: Bytes, dst: int, lane: int) -> Waiting:
-        return self._waiters.start(
-            (dst, lane, "send"), self._group.send, ([_tensor(data)], dst, lane)
-        )
+        arguments = [_tensor(data)], dst, lane
+        return self._waiters.start((dst, lane, "send"), self._group.send, arguments)
 
+    @restartable
     def irecv(self, into: memoryview, src: int, lane: int) -> Waiting:
         tensors = [torch.frombuffer(into, dtype=torch.uint8)]
         if src == ANY_SOURCE:
@@ -129,15 +130,20 @@ class GlooBackend:
         group = _connect(self._meeting, store, members.index(self.rank), len(members))
         return GlooCollectives(group, store, self._waiters, self._collectives)
 
+    def _groups(self) -> list[Any]:
+        return [self._group, *(each.group for each in self._collectives)]
+
+    def disconnect(self) -> None:
+        for group in self._groups():
+            _disconnect(group)
+
     def close(self) -> None:
         if self not in _BACKENDS:
             return
-        groups = [self._group, *(each.group for each in self._collectives)]
-        for group in groups:
-            _disconnect(group)
+        self.disconnect()
         # Nothing frees an any-source receive, which is left if a peer died before any contact.
         if not self._waiters.stop(_JOIN_SECONDS):
-            _never_free(groups)
+            _never_free(self._groups())
         self._collectives.clear()
         _BACKENDS.discard(self)
         del self._group, self._meeting

@@ -72,12 +72,13 @@ class Waiters:
         """Calls gloo. The transfers of one key must end in the order of their starts."""
         waiting = Waiting(key, self)
         self._unfinished.add(waiting)
-        waiting.works.extend(starmap(call, (arguments,)))  # one step, which no interrupt can split
         before = self._last.get(key)
         self._last[key] = waiting
         if before is not None:
             before.next = waiting
-        return waiting
+        # No signal is handled between the start and the return, as no call follows the start.
+        starting = map(waiting.works.append, starmap(call, (arguments,)))
+        return [*starting, waiting][-1]  # type: ignore[return-value]
 
     def check_shortage(self) -> None:
         shortage = self.shortage

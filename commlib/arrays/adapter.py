@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,7 +38,6 @@ class Adapter(ABC):
     name: str
     on_host = True
     on_gpu = True
-    shares_host_memory = False  # whether `wrap` only refers to its values
     immutable = False
     lowers_to_copy = False  # whether `lower` gives memory that the program cannot reach
 
@@ -76,10 +75,6 @@ class Adapter(ABC):
     def beside(self, array: Any, model: Any) -> Any:
         """Moves a new array to `model`'s device, in a framework with several of one kind."""
         return array
-
-    def wrapper(self, dtype: str) -> Callable[[Array], Any]:
-        """`wrap`, or something quicker that serves for this dtype."""
-        return self.wrap
 
     def plain(self, array: Any) -> Plain | None:
         """The array's own bytes, if it is a contiguous host array with nothing odd about it.

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import sys
+from importlib import import_module
 from typing import Any
 
 import msgspec
@@ -60,6 +62,16 @@ class _Names(dict[DType, str]):
 
 BY_NAME = _ByName({name: np.dtype(name) for name in STANDARD})
 NAMES = _Names({dtype: name for name, dtype in BY_NAME.items()})
+
+
+def may_need_extended() -> bool:
+    return any(name in sys.modules for name in ("torch", "cupy", "ml_dtypes"))
+
+
+def load_extended() -> None:
+    """Imports ml_dtypes now, so that no deadline pays for the second that this can take."""
+    import_module("ml_dtypes")
+
 
 # Fixed-width text and times, which only NumPy holds.
 _NUMPY_ONLY = re.compile(r"[SU][1-9][0-9]{0,7}|[Mm]8(\[[0-9]{0,6}[A-Za-z]{1,2}\])?")

@@ -16,13 +16,13 @@ from typing import Any
 import numpy as np
 
 from commlib.arrays.dtypes import BYTE, Array, DType
+from commlib.protocol import MAX_TRANSFER
 
 _ALIGNMENT = 64  # JAX copies a buffer that is aligned any less
 _SMALLEST = 512 << 10  # malloc recycles smaller blocks by itself
 _LARGEST = 256 << 20
 _MOST_BLOCKS = 4
 _KEEP_SECONDS = 1.0
-_empty = np.empty
 
 
 class _Storage(np.ndarray[Any, Any]):
@@ -66,7 +66,7 @@ def allocate(shape: tuple[int, ...], dtype: DType, aligned: bool = False) -> Arr
     for length in shape:
         nbytes *= length
     if not _SMALLEST <= nbytes <= _LARGEST:
-        return _Block(nbytes).lend(shape, dtype) if aligned and nbytes else _empty(shape, dtype)
+        return _Block(nbytes).lend(shape, dtype) if aligned and nbytes else np.empty(shape, dtype)
     block = _take(nbytes, nbytes + nbytes // 4)
     if block is None:
         trim()
@@ -90,6 +90,18 @@ def trim() -> None:
 
 def release() -> None:
     _recent.clear()
+
+
+def memory_of(buffer: Array | memoryview) -> memoryview:
+    """Gives the bytes of a contiguous array."""
+    if isinstance(buffer, memoryview):
+        return buffer
+    return np.ndarray(buffer.nbytes, BYTE, buffer).data
+
+
+def pieces(data: memoryview) -> list[memoryview]:
+    """Cuts bytes into pieces that any backend can transfer."""
+    return [data[start : start + MAX_TRANSFER] for start in range(0, len(data), MAX_TRANSFER)]
 
 
 def _bounds(memory: memoryview) -> tuple[int, int]:

@@ -13,12 +13,11 @@ from typing import Any, TypeVar
 _T = TypeVar("_T")
 Modes = tuple[Any, Any]  # torch's and JAX's, or None for one that has not been imported
 
-_MODULES = sys.modules  # typed, once compiled
 _imported: dict[str, Any] = {}
 
 
 def _module(name: str) -> Any:
-    module = _MODULES.get(name)
+    module = sys.modules.get(name)
     if module is None or name in _imported:
         return module
     if getattr(module.__spec__, "_initializing", False):
@@ -27,7 +26,8 @@ def _module(name: str) -> Any:
 
 
 def current() -> Modes:
-    torch, jax = _module("torch"), _module("jax")
+    torch = _imported.get("torch") or _module("torch")
+    jax = _module("jax") if "jax" in sys.modules else None
     of_torch = of_jax = None
     if torch is not None:
         # Asking for the default device is slow, and it is set by a mode on this stack.
@@ -43,9 +43,8 @@ def differ(modes: Modes | None) -> bool:
     return modes is not None and modes != current()
 
 
-def within(modes: Modes, function: Callable[..., _T], *arguments: Any) -> _T:
-    now = current()
-    if now == modes:
+def within(modes: Modes | None, function: Callable[..., _T], *arguments: Any) -> _T:
+    if modes is None or modes == (now := current()):
         return function(*arguments)
     with ExitStack() as stack:
         for name, wanted, present in zip(("torch", "jax"), modes, now):

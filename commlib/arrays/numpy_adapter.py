@@ -14,7 +14,6 @@ from commlib.errors import UnsupportedType
 class NumpyAdapter(Adapter):
     name = "numpy"
     on_gpu = False
-    shares_host_memory = True
 
     def describe(self, array: Array) -> Spec:
         if type(array) is not np.ndarray and not isinstance(array, np.memmap):

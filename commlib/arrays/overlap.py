@@ -54,7 +54,7 @@ def bounds(footprint: Footprint) -> tuple[int, int]:
 
 def _may_cross_itself(box: _Box) -> bool:
     _, run, axes, _ = box
-    return any([stride < _reach(run, axes[:place]) for place, (stride, _) in enumerate(axes)])
+    return any(stride < _reach(run, axes[:place]) for place, (stride, _) in enumerate(axes))
 
 
 def _touching(boxes: list[_Box]) -> list[list[_Box]]:
@@ -81,7 +81,7 @@ def _separated(group: list[_Box]) -> list[list[_Box]]:
         ((start - group[0][0]) % period, run, [axis for axis in axes if axis[0] % period], number)
         for start, run, axes, number in group
     ]
-    if any([start + _reach(run, axes) > period for start, run, axes, _ in folded]):
+    if any(start + _reach(run, axes) > period for start, run, axes, _ in folded):
         return [group]
     return [part for each in _touching(folded) for part in _separated(each)]
 

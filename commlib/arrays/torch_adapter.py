@@ -11,7 +11,7 @@ import torch
 from torch.autograd import forward_ad
 
 from commlib.arrays.adapter import BROADCAST_VIEW, Adapter, Plain, Spec, overlaps_itself
-from commlib.arrays.dtypes import BY_NAME, NAMES, STANDARD, Array
+from commlib.arrays.dtypes import BY_NAME, NAMES, Array
 from commlib.arrays.runtime import Runtime
 from commlib.arrays.torch_runtime import DTYPES, RUNTIME
 from commlib.errors import UnsupportedType
@@ -69,7 +69,6 @@ def _refusal(tensor: torch.Tensor) -> str | None:
 
 class TorchAdapter(Adapter):
     name = "torch"
-    shares_host_memory = True
 
     def describe(self, array: torch.Tensor) -> Spec:
         if (plain := self.plain(array)) is not None:
@@ -124,9 +123,6 @@ class TorchAdapter(Adapter):
         integers = values.view(f"u{values.itemsize}")
         return torch.from_numpy(integers).view(DTYPES[NAMES[values.dtype]])
 
-    def wrapper(self, dtype: str) -> Callable[[Array], torch.Tensor]:
-        return torch.from_numpy if dtype in STANDARD else self.wrap
-
     def concatenate(self, arrays: list[torch.Tensor], dim: int) -> torch.Tensor:
         return torch.cat(arrays, dim)
 
@@ -135,7 +131,7 @@ class TorchAdapter(Adapter):
             return "a lazily conjugated or negated view"
         return BROADCAST_VIEW if overlaps_itself(array.shape, array.stride()) else None
 
-    def changed(self, array: torch.Tensor) -> None:
+    def changed(self, array: torch.Tensor | list[torch.Tensor]) -> None:
         # So that a backward pass that saved the old values fails, as after any in-place change.
         torch.autograd.graph.increment_version(array)
 

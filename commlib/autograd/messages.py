@@ -160,7 +160,7 @@ def _opened(
 @eager
 class _Sending(Request):
     def __init__(self, request: Request, edge: _Sent) -> None:
-        self._pair, self._edge = request._pair, edge
+        self._operation, self._edge = request._operation, edge
 
     def cancel(self) -> bool:
         cancelled = super().cancel()
@@ -173,7 +173,7 @@ class _Receiving(Request):
     """It belongs to the tape on which it starts, or else to the one on which it is waited for."""
 
     def __init__(self, comm: Communicator, src: int, tag: int) -> None:
-        self._pair = comm.irecv(src, tag=tag)._pair
+        self._operation = comm.irecv(src, tag=tag)._operation
         self._route, self._modes, self._tape = (comm, src, tag), modes.current(), open_tape()
         self._outcome: tuple[Any, Exception | None] | None = None
         if self._tape is not None:

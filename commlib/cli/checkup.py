@@ -14,8 +14,7 @@ import msgspec
 import numpy as np
 
 import commlib
-from commlib import compiled
-from commlib.runtime.neighbours import Neighbours
+from commlib.peers.neighbours import Neighbours
 from commlib.start import launch
 
 _LENGTHS = (3, 1 << 18)  # one array travels inside the header's frame, and one after it
@@ -85,7 +84,7 @@ def _exchange(comm: commlib.Communicator, framework: str) -> Finding:
 
 
 def neighbours_of(comm: commlib.Communicator) -> Neighbours:
-    return comm._view.engine.driver.neighbours
+    return comm._view.engine.membership.neighbours
 
 
 def examine(backend: str, frameworks: Sequence[str], timeout: float) -> Checkup:
@@ -105,8 +104,7 @@ def examine(backend: str, frameworks: Sequence[str], timeout: float) -> Checkup:
                     "broken", f"ranks {lacking}: {everyone[lacking[0]].detail}"
                 )
         versions = [f"{name} {own.detail}" for name, own in loaded.items() if own.status == "ok"]
-        engine = f"engine {'compiled' if compiled.IN_USE == compiled.COMPILED else 'uncompiled'}"
-        facts = ", ".join([socket.gethostname(), comm.device, *versions, engine])
+        facts = ", ".join([socket.gethostname(), comm.device, *versions])
         ranks, sharing = zip(*comm.all_gather((facts, neighbours_of(comm).describe())))
         if len(set(sharing)) > 1:
             ranks = tuple(f"{rank}, shared memory {how}" for rank, how in zip(ranks, sharing))

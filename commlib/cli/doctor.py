@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 from typer import Exit, Option
 
-from commlib import compiled, config
+from commlib import config
 from commlib.arrays import FRAMEWORKS
 from commlib.cli import checkup, launchers
 from commlib.cli.checkup import Checkup, Finding
@@ -78,7 +78,6 @@ def _show(console: Console, results: Sequence[Checkup], frameworks: Sequence[str
                 where = f" on {result.backend}" if finding.status == "broken" else ""
                 advice[name + where, finding.detail] = None
     console.print(table)
-    console.print(Text.assemble(("engine", "bold"), ": ", compiled.IN_USE), soft_wrap=True)
     for subject, detail in advice:
         console.print(Text.assemble((subject, "bold"), ": ", detail), soft_wrap=True)
 

@@ -1,7 +1,4 @@
-"""Collectives on flat host arrays, over messages. Each costs log P steps, or a ring's P.
-
-Every element of a reduction is computed on one rank and copied to the others, so all get its bits.
-"""
+"""Collectives on flat host arrays, over messages. Each costs log P steps, or a ring's P."""
 
 from __future__ import annotations
 
@@ -12,10 +9,6 @@ import numpy as np
 
 from commlib.arrays.dtypes import Array
 from commlib.collectives.task import Steps, Task
-
-# Bytes for each rank. Below the first, a tree's fewer steps beat a ring's fewer bytes. A ring takes
-# no more than the second at a time, so that what it has received is still cached when it adds.
-_RING_FROM, _RING_PIECE = 32 << 10, 1 << 20
 
 
 def split_counts(total: int, parts: int) -> list[int]:
@@ -35,11 +28,6 @@ def _tree(task: Task, root: int) -> tuple[int | None, list[int]]:
     return task.rank - reach if place else None, [task.rank + step for step in steps]
 
 
-def _combine(ufunc: np.ufunc, a: Array, b: Array, out: Array) -> None:
-    with np.errstate(all="ignore"):
-        ufunc(a, b, out=out)
-
-
 def broadcast(task: Task, arrays: Sequence[Array], root: int) -> Steps[None]:
     parent, children = _tree(task, root)
     receives = [] if parent is None else [task.receive(parent, array) for array in arrays]
@@ -50,19 +38,6 @@ def broadcast(task: Task, arrays: Sequence[Array], root: int) -> Steps[None]:
     yield sends
 
 
-def reduce(task: Task, data: Array, into: Array, ufunc: np.ufunc, root: int) -> Steps[None]:
-    """Leaves partial results in `into` on the other ranks."""
-    parent, children = _tree(task, root)
-    for child in children:
-        (theirs,) = yield [task.receive(child)]
-        _combine(ufunc, data, theirs, into)
-        data = into
-    if parent is not None:
-        yield [task.send(data, parent)]
-    elif data is not into:
-        into[...] = data
-
-
 def reduce_scatter(
     task: Task, data: Array, into: Array, counts: Sequence[int], ufunc: np.ufunc
 ) -> Steps[None]:
@@ -71,7 +46,8 @@ def reduce_scatter(
     for step in range(2, size + 1):
         _, partial = yield [task.send(partial, rank + 1), task.receive(rank - 1)]
         last = step == size
-        _combine(ufunc, partial, own[(rank - step) % size], into if last else partial)
+        with np.errstate(all="ignore"):
+            ufunc(partial, own[(rank - step) % size], out=into if last else partial)
     if size == 1:
         into[...] = data
 
@@ -82,20 +58,6 @@ def all_gather(task: Task, parts: Sequence[Array]) -> Steps[None]:
         out, coming = parts[(rank - step) % size], parts[(rank - step - 1) % size]
         operations = [task.receive(rank - 1, coming)] if len(coming) else []
         yield operations + ([task.send(out, rank + 1)] if len(out) else [])
-
-
-def all_reduce(task: Task, data: Array, into: Array, ufunc: np.ufunc) -> Steps[None]:
-    if data.nbytes < _RING_FROM * task.size:
-        yield from reduce(task, data, into, ufunc, 0)
-        yield from broadcast(task, [into], 0)
-        return
-    step = _RING_PIECE * task.size // data.itemsize
-    for start in range(0, len(data), step):
-        slab = data[start : start + step]
-        counts = split_counts(len(slab), task.size)
-        parts = blocks(into[start : start + step], counts)
-        yield from reduce_scatter(task, slab, parts[task.rank], counts, ufunc)
-        yield from all_gather(task, parts)
 
 
 def all_to_all(task: Task, outgoing: Sequence[Array], incoming: Sequence[Array]) -> Steps[None]:

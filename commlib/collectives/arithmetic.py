@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import cache, reduce
 from math import isnan, prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from commlib._kernel import Arithmetic
 from commlib.arrays.dtypes import BY_NAME, EXTENDED, name_of, readable
 from commlib.errors import UnsupportedType, UsageError
 
@@ -27,6 +28,11 @@ _WIDER = {
     "uint32": ("int64",),
 }
 _PARTS = {"complex64": "float32", "complex128": "float64"}
+
+
+@cache
+def arithmetic(function: np.ufunc, dtype: str) -> Arithmetic:
+    return Arithmetic(function, BY_NAME[dtype])
 
 
 def checked_op(op: Any) -> str:

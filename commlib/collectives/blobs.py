@@ -11,24 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from commlib._kernel import Message, read_frame
 from commlib.arrays.dtypes import Array
 from commlib.errors import ProtocolError
 from commlib.gpu.destination import GpuDestination
 from commlib.protocol import Bytes, Span
-from commlib.wire.frames import Envelope, read_frame
-from commlib.wire.packing import PackedMessage
-from commlib.wire.unpacking import Destination, HostBuffer, read_scalars
-
-
-def head(packed: PackedMessage) -> bytes:
-    return bytes(packed.frame(0, 0))
-
-
-def read_head(data: Bytes, limit: int) -> Envelope:
-    envelope = read_frame(data, limit)
-    if not isinstance(envelope, Envelope):
-        raise ProtocolError("a collective carried something other than a message")
-    return envelope
+from commlib.trees.packing import PackedMessage
+from commlib.trees.unpacking import Destination, HostBuffer
 
 
 def _padded(nbytes: int) -> int:
@@ -38,7 +27,8 @@ def _padded(nbytes: int) -> int:
 class Blob:
     def __init__(self, packed: PackedMessage) -> None:
         self.spans = packed.spans
-        self._parts: list[Bytes] = [head(packed), *packed.host_payloads()]
+        frame, payloads = packed.frame()
+        self._parts: list[Bytes] = [frame, *payloads]
         self.nbytes = sum(_padded(len(part)) for part in self._parts)
 
     def write(self, into: Array) -> Array:
@@ -53,24 +43,28 @@ class Blob:
         return self.write(np.empty(self.nbytes, np.uint8)).tobytes()
 
 
-def read(blob: Array, limit: int) -> tuple[Envelope, list[Array]]:
+def read(blob: Array, limit: int) -> tuple[Message, list[Array]]:
     """Gives the message's frame, and its host payloads as views."""
-    envelope = read_head(blob.data, limit)
-    start, payloads = _padded(envelope.length), []
-    for size in envelope.host_sizes:
+    message = read_frame(blob, limit)
+    start, payloads = _padded(message.length), []
+    for size in message.host_sizes or ():
         payloads.append(blob[start : start + size])
         start += _padded(size)
     if start != len(blob):
         raise ProtocolError("a collective's message does not match its header")
-    return envelope, payloads
+    return message, payloads
 
 
 def deliver(
-    destination: Destination, envelope: Envelope, host: Sequence[HostBuffer], spans: Sequence[Span]
+    destination: Destination,
+    frame: Any,
+    scalars: list[Any],
+    host: Sequence[HostBuffer],
+    spans: Sequence[Span],
 ) -> Any:
     """Delivers a message whose GPU payloads are ready on only some of the caller's streams."""
     if spans:
         assert isinstance(destination, GpuDestination)
         destination.enter_streams()
         destination.streams.tie()
-    return destination.deliver(envelope, read_scalars(envelope, destination.layout), host, spans)
+    return destination.deliver(frame, scalars, host, spans)

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from commlib._kernel import read_frame
+from commlib.arrays.memory import memory_of, pieces
 from commlib.collectives import algorithms, blobs
 from commlib.collectives.agreement import Signature, agree, refuse
 from commlib.collectives.native import device_collectives, host_collectives
@@ -19,13 +21,12 @@ from commlib.gpu.packing import pack_now
 from commlib.gpu.streams import ordered_streams
 from commlib.interrupts import reraise_interrupt
 from commlib.objects.classes import refusal
-from commlib.primitives import memory_of
 from commlib.protocol import Span
-from commlib.runtime.transport import pieces
 from commlib.runtime.view import GroupView
-from commlib.wire.sharing import crossed
-from commlib.wire.tree import FILL, flatten
-from commlib.wire.unpacking import Destination, HostBuffer, read_layout
+from commlib.trees.flat import FILL, Flat
+from commlib.trees.layout import read_message
+from commlib.trees.sharing import crossed
+from commlib.trees.unpacking import Destination, HostBuffer
 
 _BARRIER = Signature("barrier()")
 _READY = Signature("accepted the broadcast message")
@@ -33,7 +34,7 @@ _READY = Signature("accepted the broadcast message")
 
 class Barrier:
     def exchange(self, task: Task) -> Steps[None]:
-        gpu_of(task.view).links.verify()
+        gpu_of(task.group).links.verify()
         yield from agree(task, _BARRIER)
 
     def finish(self, waiter: bool) -> None:
@@ -53,7 +54,7 @@ class Broadcast:
         streams.pin()
         streams.refuse_capture("broadcast")
         if self._is_root:
-            self._flat = flatten(self._obj, "obj", FILL)
+            self._flat = Flat(self._obj, "obj", FILL)
             self._packed = pack_now(self._flat, streams, "broadcast")
             self._crossed = False
             if out is not None and out is not self._obj:
@@ -76,9 +77,9 @@ class Broadcast:
             )
 
     def _prepare_to_receive(self) -> None:
-        layout = read_layout(self._envelope)
+        layout, self._scalars = read_message(self._message)
         if self._out is None:
-            for node in layout.outline().classes:
+            for node in layout.classes:
                 if node.static is not None:
                     raise UnsupportedType(
                         f"the root has not passed {node.name} to commlib.register, so this rank "
@@ -90,14 +91,16 @@ class Broadcast:
 
     def exchange(self, task: Task) -> Steps[None]:
         root, streams, is_root = self._root, self._streams, self._is_root
-        note = blobs.head(self._packed) if is_root else None if self._out is None else b""
+        note, payloads = (
+            self._packed.frame() if is_root else (None if self._out is None else b"", [])
+        )
         notes = yield from agree(task, Signature(f"broadcast(root={root})"), note)
-        self._envelope = blobs.read_head(notes[root], self._limit)
+        self._message = read_frame(notes[root], self._limit)
         if is_root:
             if self._flat.unregistered is not None and len(notes) < task.size:
                 advice = f"{refusal(self._flat.unregistered)}, or pass out= on every other rank"
                 yield from refuse(task, UnsupportedType(f"obj holds {advice}"))
-            self._host = [np.asarray(payload) for payload in self._packed.host_payloads()]
+            self._host = [np.asarray(payload) for payload in payloads]
             self._spans = self._packed.spans
         else:
             try:
@@ -120,7 +123,11 @@ class Broadcast:
         host = self._host
         if self._is_root and self._crossed:  # filling one array would change another's payload
             host = [np.array(payload) for payload in host]
-        return blobs.deliver(self._destination, self._envelope, host, self._spans)
+        if self._is_root:
+            self._destination.layout, self._scalars = read_message(self._message)
+        return blobs.deliver(
+            self._destination, self._message.frame, self._scalars, host, self._spans
+        )
 
 
 def _broadcast_host(task: Task, payloads: list[memoryview], root: int) -> Steps[None]:

@@ -5,63 +5,54 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from commlib.collectives import task as tasks
+from commlib._kernel import current_call
 from commlib.collectives.agreement import Refused
-from commlib.collectives.task import Collective, Shared, Task
+from commlib.collectives.task import Collective, Task
 from commlib.errors import UsageError
 from commlib.interrupts import reraise_interrupt
-from commlib.runtime.messages import detach
-from commlib.runtime.operation import Call
 from commlib.runtime.requests import Request
+from commlib.runtime.view import GroupView
 
 Prepare = Callable[[], Collective]
 
 
-def _new_task(
-    call: Call,
-    shared: Shared,
-    name: str,
-    prepare: Prepare,
-    timeout: Any,
-    check: bool,
-    label: Any,
-    blocking: bool,
-) -> Task:
+def _prepared(
+    view: GroupView, name: str, prepare: Prepare, timeout: Any, check: bool, label: Any
+) -> tuple[Collective, float]:
     """A rank that refuses its argument still takes part, unless the ranks are not checked."""
-    view = shared.view
     view.check()
     # The peers cannot tell whether an interrupted call will be made again, or skipped.
-    call.critical, call.what = view.engine, name
-    seconds = view.engine.timeout
+    call, seconds = current_call(), view.engine.timeout
+    call.engine, call.what, call.is_critical = view.engine, name, True
     try:
         seconds = view.seconds(timeout)
         if label is not None and not isinstance(label, str):
             raise UsageError(f"name must be a str, not {label!r}")
-        collective = prepare()
+        return prepare(), seconds
     except Exception as error:
         reraise_interrupt(error)
-        if view.engine.holds_lock():
-            raise
         if not check:
             call.in_step = error
             raise
-        collective = Refused(error)
-    task = tasks.new_task(shared, name, collective, blocking, label)
-    task.seconds = seconds
-    return task
+        return Refused(error), seconds
 
 
-def run(call: Call, arguments: tuple[Shared, str, Prepare, Any, bool, Any]) -> Any:
-    shared, name, prepare, timeout, check, label = arguments
-    return _new_task(call, shared, name, prepare, timeout, check, label, True).run(call)
+def _label(label: Any) -> str | None:
+    return label if isinstance(label, str) else None
 
 
-def start(call: Call, arguments: tuple[Shared, str, Prepare, bool, bool, Any]) -> Request:
-    shared, name, prepare, fills_out, check, label = arguments
-    task = _new_task(call, shared, name, prepare, None, check, label, False)
-    task.on_gpu = getattr(task.collective, "on_gpu", False)
-    if fills_out:
-        task.fills_out = task.observed = True
-    shared.view.engine.defer(task)
-    task.advance(call, True)
-    return detach(shared.view, task)
+def run(view: GroupView, name: str, prepare: Prepare, timeout: Any, check: bool, label: Any) -> Any:
+    collective, seconds = _prepared(view, name, prepare, timeout, check, label)
+    return Task(view, name, collective, True, _label(label)).run(seconds)
+
+
+def start(
+    view: GroupView, name: str, prepare: Prepare, fills_out: bool, check: bool, label: Any
+) -> Request:
+    collective, _ = _prepared(view, name, prepare, None, check, label)
+    task = Task(view, name, collective, False, _label(label))
+    task.on_gpu, task.fills_out = getattr(collective, "on_gpu", False), fills_out
+    view.engine.deferred[task] = None
+    task.advance(True)
+    request: Request = task.detach()
+    return request

@@ -28,10 +28,11 @@ from commlib.gpu.streams import CallStreams, ordered_streams
 from commlib.interrupts import reraise_interrupt
 from commlib.protocol import MAX_TRANSFER, DeviceCollectives, Span
 from commlib.runtime.view import GroupView, integer
+from commlib.trees.flat import JOIN, Flat, build
+from commlib.trees.layout import read_message
+from commlib.trees.unpacking import Destination
 from commlib.wire.outline import paths, statics
 from commlib.wire.scalars import encode
-from commlib.wire.tree import JOIN, build, flatten
-from commlib.wire.unpacking import Destination, read_layout
 
 _SMALL_BYTES, _SMALL_BYTES_EACH = 8 << 10, 256  # what a rank's blobs may add to the agreement
 # Whether any payload is on the GPU; the bytes that the rank sends after the agreement, and the most
@@ -46,12 +47,12 @@ class _Arrival:
     def __init__(
         self, blob: Array, limit: int, framework: str | None, streams: CallStreams
     ) -> None:
-        self.envelope, self._host = blobs.read(blob, limit)
+        self.message, self._host = blobs.read(blob, limit)
         self.spans: Sequence[Span] = ()
         self._streams = streams
         self._destination: Destination | CommError
         try:
-            layout = read_layout(self.envelope)
+            layout, self._scalars = read_message(self.message)
             self._destination = destination_for(layout, None, streams, framework)
         except ProtocolError:
             raise
@@ -63,13 +64,15 @@ class _Arrival:
         if isinstance(self._destination, Destination):
             self.spans = self._destination.gpu_buffers(True, False)
         else:
-            self.spans = [self._streams.allocate(nbytes) for nbytes in self.envelope.gpu_sizes]
+            self.spans = [self._streams.allocate(nbytes) for nbytes in self.message.gpu_sizes or ()]
         return self.spans
 
     def deliver(self) -> Any:
         if isinstance(self._destination, CommError):
             raise self._destination
-        return blobs.deliver(self._destination, self.envelope, self._host, self.spans)
+        return blobs.deliver(
+            self._destination, self.message.frame, self._scalars, self._host, self.spans
+        )
 
 
 class _Exchange:
@@ -88,7 +91,7 @@ class _Exchange:
         self._arrivals: dict[int, _Arrival] = {}
 
     def _blob(self, obj: Any, name: str) -> Blob:
-        return Blob(pack_now(flatten(obj, name), self._streams, self._call))
+        return Blob(pack_now(Flat(obj, name), self._streams, self._call))
 
     def _one_each(self, objs: Any) -> dict[int, Blob]:
         size = self._view.size
@@ -152,7 +155,7 @@ class _Exchange:
         if own is not None:
             self._arrivals[rank].spans = own.spans
         others = {src: arrival for src, arrival in self._arrivals.items() if src != rank}
-        shapes = {tuple(each.envelope.gpu_sizes) for each in self._arrivals.values()}
+        shapes = {tuple(each.message.gpu_sizes or ()) for each in self._arrivals.values()}
         outgoing = self._outgoing
         if self._to_all and own is not None:
             outgoing = dict.fromkeys(range(task.size), own)
@@ -219,8 +222,8 @@ class Gather(_Exchange):
         lines = []
         if self._dim is not None:
             options.append("dim")
-            self._flat = flatten(obj, "obj", JOIN)
-            self._tree = self._flat.layout(False).outline().tree
+            self._flat = Flat(obj, "obj", JOIN)
+            self._tree = self._flat.tree
             self._order = sorted(paths(self._tree, "obj"))
             lines = self._joinable(self._dim)
             obj = [self._flat.arrays[leaf] for _, leaf in self._order]
@@ -252,7 +255,7 @@ class Gather(_Exchange):
         if not messages or self._dim is None:
             return messages or None
         for message in messages:
-            enter_streams(flatten(message), self._streams)
+            enter_streams(Flat(message), self._streams)
         own = self._flat
         joined: list[Any] = [None] * len(own.arrays)
         for (_, leaf), *parts in zip(self._order, *messages):

@@ -31,7 +31,7 @@ class Split:
             raise UsageError(f"color or key cannot travel: {error}") from None
 
     def exchange(self, task: Task) -> Steps[None]:
-        self._number = self._view.group.collectives_finished
+        self._number = self._view.collectives_finished
         self._notes = yield from agree(task, self._signature, self._note)
 
     def finish(self, waiter: bool) -> list[Membership]:
@@ -41,7 +41,7 @@ class Split:
             order = sorted((c[axis][1], r) for r, c in theirs.items() if c and c[axis][0] == color)
             members = tuple(view.members[rank] for _, rank in order)
             # A hash needs no counter that threads splitting other groups would race for.
-            name = encode((view.group.id, self._number, axis, members))
+            name = encode((view.id, self._number, axis, members))
             groups.append((int.from_bytes(blake2b(name, digest_size=8).digest()) | 1, members))
         return groups
 

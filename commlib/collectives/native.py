@@ -4,40 +4,47 @@ from __future__ import annotations
 
 from typing import cast
 
+from commlib._kernel import Peer
 from commlib.collectives.agreement import Signature, agree
 from commlib.collectives.task import Steps, Task
-from commlib.core.state import Peer
 from commlib.gpu.hooks import gpu_of
 from commlib.protocol import DeviceCollectives, HostCollectives
-from commlib.runtime.view import Condition
+from commlib.runtime.tasks import Condition
+
+# A reduction's pieces. In shared memory they are small, to be still in the cache as they are added.
+_NEAR_PIECE, _FAR_PIECE = 64 << 10, 255 << 10
 
 
 def host_collectives(task: Task) -> Steps[HostCollectives | None]:
     """Gives None if the members all share memory, as commlib's own algorithms are then faster."""
-    group, view = task.shared, task.view
-    if view.engine.has_natives and not group.host_opened:
-        is_near = yield from _is_near(task, task.peer_at(task.rank - 1))
-        # Opening may block, so first make sure that every member is here.
-        apart = yield from agree(task, Signature("opening the group"), None if is_near else b"")
-        if apart:
-            backend_open = getattr(view.engine.backend, "open_collectives")  # noqa: B009 - optional
-            group.host = yield from task.in_thread(
-                lambda: backend_open(view.members, f"{view.group.id:x}")
+    view = task.group
+    if not view.has_host_way:
+        apart: object = None
+        if view.size > 1:
+            is_near = yield from _is_near(task, task.peer_at(task.rank - 1))
+            # Opening may block, so first make sure that every member is here.
+            apart = yield from agree(task, Signature("opening the group"), None if is_near else b"")
+        backend_open = getattr(view.engine.backend, "open_collectives", None)
+        if apart and backend_open and view.engine.may_use_natives:
+            view.host = yield from task.in_thread(
+                lambda: backend_open(view.members, f"{view.id:x}")
             )
-        group.host_opened = True
-    return group.host
+        if view.host is None:
+            view.piece_bytes = _FAR_PIECE if apart else _NEAR_PIECE
+        view.has_host_way = True
+    return view.host
 
 
 def _is_near(task: Task, peer: Peer) -> Steps[bool]:
-    greeting = Condition(task.group, lambda: peer.connection.heard)
+    greeting = Condition(task.group, lambda: peer.heard)
     greeting.peer = peer
     yield [greeting]
-    return peer in task.view.engine.driver.neighbours.links
+    return peer.ring is not None
 
 
 def device_collectives(task: Task) -> Steps[DeviceCollectives]:
-    view = task.view
-    view.engine.check_gpu(view.group)
+    view = task.group
+    view.engine.check_gpu(view)
     if view.gpu_link is None:
         links = gpu_of(view).links
         transport = links.transport

@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+import numpy as np
+
+from commlib._kernel import Arithmetic
 from commlib.arrays.adapter import show
+from commlib.arrays.dtypes import BY_NAME, Array
 from commlib.collectives.agreement import Signature
-from commlib.collectives.arithmetic import Method, check_meaning, native_method
-from commlib.collectives.buckets import Rider
-from commlib.collectives.task import Shared
-from commlib.wire.layout import Layout
+from commlib.collectives.arithmetic import (
+    UFUNCS,
+    Method,
+    arithmetic,
+    check_meaning,
+    host_work,
+    native_method,
+)
+from commlib.runtime.view import GroupView
+from commlib.trees.layout import Layout
 from commlib.wire.outline import paths, statics
 
 _ALONE_FROM = 1 << 20  # copying an array this large costs more than a call of its own
@@ -30,7 +40,7 @@ class Plan:
         first_paths: dict[int, str] = {}
         frameworks: dict[str, int] = {}
         filling: dict[tuple[str, int | None], tuple[list[int], int]] = {}
-        for path, leaf in sorted(paths(layout.outline().tree, "obj")):
+        for path, leaf in sorted(paths(layout.tree, "obj")):
             if leaf < 0:
                 self.scalars.append((path, ~leaf))
                 continue
@@ -55,34 +65,46 @@ class Plan:
             members.append(leaf)
             if size < _ALONE_FROM:
                 filling[dtype, side] = (members, total + size)
-        for path, static in sorted(statics(layout.outline().tree, "obj")):
+        for path, static in sorted(statics(layout.tree, "obj")):
             self.lines.append(f"the static fields {static} in {path}")
         self.signature = Signature(*self.lines)
-        self.riders = self._seat(layout, op, ranks)
-        self.riding_bytes = sum([rider.nbytes for rider in self.riders])
-        self.has_host_buckets = not all([method for _, method in self.buckets])
+        self.has_host_buckets = not all(method for _, method in self.buckets)
+        self._plan_host_buckets(layout, op, ranks)
 
-    def _seat(self, layout: Layout, op: str, ranks: int) -> list[Rider]:
-        """Lays the host buckets out in a note, or gives none if they are not to ride."""
-        riders, start = [], 0
+    def _plan_host_buckets(self, layout: Layout, op: str, ranks: int) -> None:
+        """Decides whether they ride on the agreement, and lists them as the kernel's runs."""
+        runs: list[tuple[list[int], Arithmetic]] = []
+        self.divisions: list[tuple[Arithmetic, Array]] = []  # for each run of a mean
+        riding_bytes, may_ride, is_widened = 0, True, False
         for members in [members for members, method in self.buckets if method is None]:
-            nbytes = sum([layout.leaves[index].nbytes for index in members])
-            dtype = layout.leaves[members[0]].format.name
-            if op == "prod" and "complex" in dtype:  # processors round this each in its own way
-                return []
-            riders.append(Rider(start, nbytes, dtype, op))
-            start += nbytes
-        return riders if ranks * (start + _COST_OF_A_RANK) <= _MOST_RIDING else []
+            format = layout.leaves[members[0]].format
+            work = host_work(format.name)
+            count = sum([layout.leaves[index].nbytes for index in members]) // format.itemsize
+            riding_bytes += -(-count * BY_NAME[work].itemsize // 16) * 16
+            may_ride &= not (op == "prod" and "complex" in work)  # processors round that unalike
+            is_widened |= work != format.name
+            runs.append((members, arithmetic(UFUNCS[op], work)))
+            if op == "mean":
+                self.divisions.append((arithmetic(np.divide, work), np.array(ranks, work)))
+        self.rides = (
+            bool(runs) and may_ride and ranks * (riding_bytes + _COST_OF_A_RANK) <= _MOST_RIDING
+        )
+        self.riding_bytes = riding_bytes * self.rides
+        self.runs = None if is_widened or self.scalars or layout.on_gpu else runs
 
 
 def plan_for(
-    shared: Shared, layout: Layout, call: str, op: str, on_link: frozenset[str] | None
+    view: GroupView, layout: Layout, call: str, op: str, on_link: frozenset[str] | None
 ) -> Plan:
-    """Keeps a group's latest plans, and always the very latest, however large its tree."""
-    plans, key = shared.plans, (layout.header(), call, op, on_link)
+    """Keeps a group's latest plans, and always the very latest, however large its tree.
+
+    `call` is the call's name, with any root. The kernel looks plans up by the same key.
+    """
+    plans, key = view.plans, (layout.header, op, call, on_link)
     plan: Plan | None = plans.pop(key, None)
     if plan is None:
-        plan = Plan(layout, call, op, on_link, shared.view.size)
+        name, _, root = call.partition(" ")
+        plan = Plan(layout, f"{name}(op={op}{root and ', '}{root})", op, on_link, view.size)
         held = len(key[0]) + sum([len(other[0]) for other in plans])
         while plans and (len(plans) >= _CACHED_PLANS or held > _CACHED_HEADER_BYTES):
             oldest = next(iter(plans))

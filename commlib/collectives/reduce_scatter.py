@@ -7,27 +7,28 @@ from typing import Any
 
 import numpy as np
 
+from commlib._kernel import Leaf, Run, add_notes, riding_note
 from commlib.arrays.adapter import show
 from commlib.arrays.dtypes import BY_NAME, Array
 from commlib.collectives.agreement import Signature, agree
 from commlib.collectives.algorithms import split_counts
 from commlib.collectives.arithmetic import checked_op
-from commlib.collectives.buckets import HostBucket, Rider
+from commlib.collectives.buckets import HostBucket
 from commlib.collectives.gpu_buckets import GpuBucket
 from commlib.collectives.native import device_collectives
 from commlib.collectives.reductions import Reduction
-from commlib.collectives.task import Shared, Steps, Task
+from commlib.collectives.task import Steps, Task
 from commlib.errors import UsageError
 from commlib.gpu.destination import GpuDestination, destination_for
 from commlib.gpu.packing import adapter_of
-from commlib.runtime.view import integer
-from commlib.wire.layout import new_layout, new_leaf
+from commlib.runtime.view import GroupView, integer
+from commlib.trees.layout import Layout
 
 
 class ReduceScatter(Reduction):
-    def __init__(self, shared: Shared, x: Any, op: str, dim: int) -> None:
+    def __init__(self, view: GroupView, x: Any, op: str, dim: int) -> None:
         op, dim = checked_op(op), integer(dim, "dim")
-        self.set_up(shared, x, f"reduce_scatter(op={op})", op)
+        super().__init__(view, x, "reduce_scatter", op)
         flat, streams = self.flat, self.streams
         if flat.tree != 0:
             raise UsageError(f"reduce_scatter takes one array, not a {type(x).__name__}")
@@ -39,21 +40,19 @@ class ReduceScatter(Reduction):
         self._signature = Signature(*self.plan.lines, f"dim={dim}")
         lengths, rest = split_counts(shape[dim], self.view.size), shape[:dim] + shape[dim + 1 :]
         self._counts = [length * prod(rest) for length in lengths]
-        self._moved = (lengths[shared.view.rank], *rest)
+        self._moved = (lengths[view.rank], *rest)
         method = self.plan.buckets[0][1] if self.plan.buckets else None
         format, part = flat.leaves[0].format, (*rest[:dim], self._moved[0], *rest[dim:])
-        self._result = new_leaf(format, part, prod(part) * format.itemsize)
-        layout = new_layout([self._result], self.layout.encoded_tree, method is not None)
+        self._result = Leaf(format, part, prod(part) * format.itemsize)
+        layout = Layout(0, [self._result], method is not None)
         self._destination = destination_for(layout, None, streams)
-        self._note: bytes | None = None
-        self._bucket: Rider | HostBucket | GpuBucket
+        self._riders: list[Run] = []
+        self._bucket: HostBucket | GpuBucket
         if method is None:
             whole: Array = np.ndarray(shape, format.dtype, self.on_host([0])[0])
             values = np.ascontiguousarray(np.moveaxis(whole, dim, 0)).reshape(-1)
-            if self.plan.riders:
-                self._bucket, self._note = self.plan.riders[0], values.tobytes()
-            else:
-                self._bucket = HostBucket(values, dtype, op, False)
+            self._bucket = HostBucket(values, dtype, op, False)
+            self._riders = [self._bucket.rider()] if self.plan.rides else []
         else:
             adapter = adapter_of(flat.leaves[0])
             runtime = streams.runtime_for(adapter)
@@ -62,9 +61,11 @@ class ReduceScatter(Reduction):
                 self._bucket = GpuBucket(runtime, [moved], dtype, op, method)
 
     def exchange(self, task: Task) -> Steps[None]:
-        self._notes = yield from agree(task, self._signature, self._note)
+        notes = yield from agree(task, self._signature, riding_note(self._riders, b"") or None)
         bucket, streams = self._bucket, self.streams
-        if isinstance(bucket, HostBucket):
+        if self._riders:
+            add_notes(self._riders, notes, task.size)
+        elif isinstance(bucket, HostBucket):
             yield from bucket.reduce_scatter(task, self._counts)
         elif isinstance(bucket, GpuBucket):
             link = yield from device_collectives(task)
@@ -80,10 +81,9 @@ class ReduceScatter(Reduction):
             return self._destination.from_host(0, np.empty(shape, BY_NAME[dtype]))
         if not isinstance(bucket, GpuBucket):
             rank, counts = self.view.rank, self._counts
-            if isinstance(bucket, Rider):
-                values = bucket.result(self._notes, sum(counts[:rank]), counts[rank])
-            else:
-                values = bucket.result(self.view.size)
+            values = bucket.result(self.view.size)
+            if self._riders:  # every rank has reduced them all
+                values = values[sum(counts[:rank]) :][: counts[rank]].copy()
             values = np.moveaxis(values.reshape(self._moved), 0, self._dim)
             return self._destination.from_host(0, np.ascontiguousarray(values))
         runtime = bucket.runtime

@@ -2,52 +2,53 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from commlib import primitives
+from commlib._kernel import Run, add_notes, plain_reduction, riding_note
 from commlib.arrays.dtypes import Array, as_bytes
-from commlib.arrays.memory import allocate
+from commlib.arrays.memory import allocate, memory_of
 from commlib.arrays.runtime import Event
-from commlib.collectives import agreement, plans
+from commlib.collectives import agreement, calls, plans
 from commlib.collectives.agreement import Notes, Signature
 from commlib.collectives.algorithms import blocks
 from commlib.collectives.arithmetic import Method, checked_op, number_kind, reduce_numbers
-from commlib.collectives.buckets import HostBucket, Rider
+from commlib.collectives.buckets import HostBucket
 from commlib.collectives.gpu_buckets import GpuBucket
 from commlib.collectives.native import device_collectives
-from commlib.collectives.task import Shared, Steps, Task
+from commlib.collectives.task import Collective, Steps, Task
 from commlib.errors import UsageError
 from commlib.gpu import streams as call_streams
 from commlib.gpu.destination import GpuDestination, destination_for
 from commlib.gpu.hooks import gpu_of
 from commlib.gpu.packing import adapter_of, download, enter_streams
-from commlib.wire import packing, tree
-from commlib.wire.frames import FREE_HEADER_BYTES
+from commlib.runtime.requests import Request
+from commlib.runtime.view import GroupView
+from commlib.trees.flat import REDUCE, Flat
+from commlib.trees.packing import host_bytes
+from commlib.trees.sharing import crossed
 from commlib.wire.scalars import decode_scalars, encode
-from commlib.wire.sharing import crossed
 
 # A note is the riders' values, a digest of how `out` overlaps itself, and the rank's numbers. The
 # last two are left out if there is nothing to say.
 _NO_OVERLAPS = bytes(16)
-_FREE_HEADER_BYTES, _REDUCE = FREE_HEADER_BYTES, tree.REDUCE  # C numbers, once compiled
 
 
 class Reduction:
-    def set_up(self, shared: Shared, obj: Any, call: str, op: str) -> None:
-        self.view = view = shared.view
+    def __init__(self, view: GroupView, obj: Any, call: str, op: str) -> None:
+        self.view = view
         self.op = op
         self.streams = call_streams.ordered_streams(view)
-        self.flat = tree.flatten(obj, "obj", _REDUCE)
+        self.flat = Flat(obj, "obj", REDUCE)
         direct = self.flat.on_gpu and enter_streams(self.flat, self.streams)
         self.layout = layout = self.flat.layout(direct)
-        nbytes = layout.nbytes + max(layout.header_bytes - _FREE_HEADER_BYTES, 0)
-        if nbytes > view.engine.limit:
+        if (nbytes := layout.counted_bytes()) > view.engine.limit:
             raise UsageError(f"obj holds {nbytes:,} bytes, past max_message_bytes")
         link = view.whole.gpu_link
         on_link = link.dtypes if direct and link else None
-        self.plan = plans.plan_for(shared, layout, call, op, on_link)
+        self.plan = plans.plan_for(view, layout, call, op, on_link)
 
     def on_host(self, indices: list[int]) -> list[Any]:
         """Gives a contiguous buffer of each of these arrays' values."""
@@ -58,34 +59,34 @@ class Reduction:
                 downloads = True
                 buffers.append(download(adapter_of(leaf), arrays[index], self.streams))
             else:
-                buffers.append(packing.host_bytes(leaf, arrays[index]))
+                buffers.append(host_bytes(leaf))
         if downloads:
             self.streams.keep(arrays, buffers)
             self.streams.card.catch_up(self.streams.record())
         return buffers
 
-    def join(self, indices: list[int], into: Any, start: int) -> int:
-        """Copies these arrays' values back to back, and gives where they end."""
-        for place, buffer in enumerate(self.on_host(indices)):
-            leaf = self.flat.leaves[indices[place]]
-            primitives.copy(into, start, buffer, 0, leaf.nbytes)
-            start += leaf.nbytes
-        return start
+    def join(self, indices: list[int], into: Array) -> None:
+        """Copies these arrays' values back to back."""
+        start, memory = 0, memory_of(into)
+        for buffer in map(memory_of, self.on_host(indices)):
+            memory[start : start + len(buffer)] = buffer
+            start += len(buffer)
 
 
 class Reduce(Reduction):
     """With no root, an all_reduce."""
 
     def __init__(
-        self, shared: Shared, call: str, obj: Any, op: str, root: int | None, out: Any, check: bool
+        self, view: GroupView, call: str, obj: Any, op: str, root: int | None, out: Any, check: bool
     ) -> None:
         op = checked_op(op)
-        self._root = shared.view.checked_rank(root, "root") if call == "reduce" else None
-        line = f"all_reduce(op={op})" if self._root is None else f"reduce(op={op}, root={root})"
-        self.set_up(shared, obj, line, op)
+        self._root = view.checked_rank(root, "root") if call == "reduce" else None
+        super().__init__(
+            view, obj, "all_reduce" if self._root is None else f"reduce root={self._root}", op
+        )
         plan, streams = self.plan, self.streams
         self._call = call
-        self._agrees = check or len(plan.scalars) > 0 or plan.riding_bytes > 0
+        self._agrees = check or len(plan.scalars) > 0 or plan.rides
         self._signature = plan.signature
         numbers = self._encode_numbers() if plan.scalars else b""
         if self.flat.on_gpu:
@@ -95,7 +96,8 @@ class Reduce(Reduction):
         self._overlaps = _NO_OVERLAPS if out is None else self._protect_inputs()
         self._notes: Notes = {}
         self._in_place: dict[int, bool] = {}  # for each array that is a bucket of its own
-        self._buckets: list[Rider | HostBucket | GpuBucket] = []
+        self._buckets: list[HostBucket | GpuBucket] = []
+        self._riders: list[Run] = []
         self._fill(self._overlaps + numbers if numbers or self._overlaps != _NO_OVERLAPS else b"")
         self._detached = call == "iall_reduce"
         self._events: list[Event] = streams.record() if self._detached else []
@@ -125,7 +127,7 @@ class Reduce(Reduction):
         if len(self.plan.buckets) > 1:
             # The arrays of the other buckets are copied at the start, and written at the end.
             alone = [members[0] for members, _ in self.plan.buckets if len(members) == 1]
-            if len(alone) > 1 and any([out.targets[i].array is not flat.arrays[i] for i in alone]):
+            if len(alone) > 1 and any(out.targets[i].array is not flat.arrays[i] for i in alone):
                 for index in crossed(flat, self.layout, out.targets, alone):
                     out.targets[index].staged = True
         return _NO_OVERLAPS
@@ -135,7 +137,7 @@ class Reduce(Reduction):
         destination, own = self._destination, self._overlaps
         assert destination.out is not None and destination.out.sharing is not None
         ranks = range(self.view.size if self._agrees else 0)
-        if own != _NO_OVERLAPS and all([self._tail(rank).startswith(own) for rank in ranks]):
+        if own != _NO_OVERLAPS and all(self._tail(rank).startswith(own) for rank in ranks):
             return
         values: dict[int, Array] = {}
         for (members, method), result in zip(self.plan.buckets, reduced):
@@ -152,19 +154,14 @@ class Reduce(Reduction):
 
     def _fill(self, tail: bytes) -> None:
         """Makes the buckets and the note."""
-        plan, start, riders = self.plan, 0, 0
-        note = primitives.new_buffer(plan.riding_bytes + len(tail))
-        for members, method in plan.buckets:
-            if method is not None:
-                self._buckets.append(self._gpu_bucket(members, method))
-            elif plan.riders:
-                start = self.join(members, note, start)
-                self._buckets.append(plan.riders[riders])
-                riders += 1
-            else:
-                self._buckets.append(self._host_bucket(members))
-        primitives.copy(note, start, tail, 0, len(tail))
-        self._note = note if note else None
+        for members, method in self.plan.buckets:
+            bucket = (
+                self._host_bucket(members) if method is None else self._gpu_bucket(members, method)
+            )
+            self._buckets.append(bucket)
+            if self.plan.rides and isinstance(bucket, HostBucket):
+                self._riders.append(bucket.rider())
+        self._note = riding_note(self._riders, tail) or None
 
     def _host_bucket(self, members: list[int]) -> HostBucket:
         first = members[0]
@@ -173,7 +170,7 @@ class Reduce(Reduction):
         count = nbytes // format.itemsize
         if len(members) > 1:
             data = allocate((count,), format.dtype)
-            self.join(members, data, 0)
+            self.join(members, data)
             return HostBucket(data, format.name, self.op, True)
         data = np.ndarray(count, format.dtype, self.on_host(members)[0])
         buffer = self._destination.host_buffer(first)
@@ -198,7 +195,9 @@ class Reduce(Reduction):
             self._notes = yield from agreement.agree(task, self._signature, self._note)
         if self.layout.gpu_sizes:
             yield from self._reduce_on_gpu(task)
-        if not self.plan.riders:
+        if self.plan.rides:
+            add_notes(self._riders, self._notes, task.size)
+        else:
             flights = []
             for bucket in self._buckets:
                 if isinstance(bucket, HostBucket):
@@ -240,11 +239,10 @@ class Reduce(Reduction):
             arrays[index] = destination.from_host(index, np.empty(leaf.shape, leaf.format.dtype))
         if self.on_gpu:
             self._hand_over(reduced, waiter)
-        self._buckets = []
+        self._buckets, self._riders = [], []
         if destination.out is None:
             for index, leaf in enumerate(flat.leaves):
-                if not leaf.format.is_numpy and leaf.adapter is not None:
-                    arrays[index] = leaf.adapter.beside(arrays[index], flat.arrays[index])
+                arrays[index] = leaf.adapter.beside(arrays[index], leaf.array)
         return destination.assemble(arrays, self._numbers(), flat.make())
 
     def _results(self) -> list[Any]:
@@ -257,10 +255,7 @@ class Reduce(Reduction):
                 own.hold(event)
         reduced: list[Any] = []
         for bucket in self._buckets:
-            if isinstance(bucket, Rider):
-                rider: Rider = bucket
-                reduced.append(rider.result(self._notes, 0, rider.count))
-            elif isinstance(bucket, HostBucket):
+            if isinstance(bucket, HostBucket):
                 reduced.append(bucket.result(size))
             else:
                 with own.on(bucket.runtime, own.card.own_device()):
@@ -289,3 +284,19 @@ class Reduce(Reduction):
             for (_, index), values in zip(places, zip(*by_rank)):
                 numbers[index] = reduce_numbers(values, self.op)
         return numbers
+
+
+def all_reduce(
+    view: GroupView, obj: Any, op: str, out: Any, check: bool, name: Any, timeout: Any
+) -> Any:
+    """Is the way of a tree that is not plain, and of one that has no plan yet."""
+    prepare = partial(Reduce, view, "all_reduce", obj, op, None, out, check)
+    return calls.run(view, "all_reduce", prepare, timeout, check, name)
+
+
+def iall_reduce(view: GroupView, obj: Any, op: str, out: Any, check: bool, name: Any) -> Request:
+    def prepare() -> Collective:
+        plain = plain_reduction(view, obj, op, out, check)
+        return plain or Reduce(view, "iall_reduce", obj, op, None, out, check)
+
+    return calls.start(view, "iall_reduce", prepare, out is not None, check, name)

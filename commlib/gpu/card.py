@@ -13,8 +13,7 @@ from commlib.errors import CommTimeout, UsageError
 from commlib.interrupts import release_if_held, reraise_interrupt
 from commlib.protocol import Span
 from commlib.runtime.engine import Engine
-from commlib.runtime.operation import current_call
-from commlib.runtime.view import Condition
+from commlib.runtime.tasks import Condition
 
 _Kept = tuple[Sequence[Event], object]
 _OUTLIVING: deque[_Kept] = deque()  # memory that streams still used when its communicator closed
@@ -76,10 +75,9 @@ class Card:
 
     def catch_up(self, events: Sequence[Event]) -> None:
         """Holds the host until the events are done."""
-        engine, call = self.engine, current_call()
-        assert call is not None
-        done = Condition(engine.core.whole, lambda: all(event.done() for event in events))
-        if not engine.wait(call, done, engine.timeout):
+        engine = self.engine
+        done = Condition(engine.membership.groups[0], lambda: all(event.done() for event in events))
+        if not done.drive(engine.timeout):
             engine.fail(CommTimeout(f"rank {engine.rank}: a copy from the GPU never finished"))
         engine.check_gpu()  # an aborted stream reads as done
 

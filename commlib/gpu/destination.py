@@ -13,9 +13,10 @@ from commlib.arrays.runtime import Runtime
 from commlib.errors import UsageError
 from commlib.gpu.streams import CallStreams
 from commlib.protocol import Span
-from commlib.wire.layout import Format, Layout
-from commlib.wire.out_tree import OutTree, match
-from commlib.wire.unpacking import Destination, HostBuffer, needs_gpu, new_destination
+from commlib.trees.layout import Layout
+from commlib.trees.out_tree import OutTree
+from commlib.trees.unpacking import Destination, HostBuffer, needs_gpu
+from commlib.wire.formats import Format
 
 _Place = tuple[Adapter, int, Any]  # the device or HOST, and the array of `out` or None
 
@@ -30,7 +31,7 @@ class GpuDestination(Destination):
         streams: CallStreams,
         may_import: bool = True,
     ) -> None:
-        self.set_up(layout, out, framework, may_import)
+        super().__init__(layout, out, framework, may_import)
         self.streams = streams
         self._devices: dict[Format, int] = {}
         self._in_place: dict[int, Any] = {}  # arrays that land in their final GPU memory
@@ -144,7 +145,7 @@ class GpuDestination(Destination):
         for position, (adapter, device, array) in enumerate(self._places(index)):
             if array is None:
                 if device == HOST:
-                    return adapter.wrap(values)
+                    return self.wrap(adapter, values)
                 return self._upload(index, values, adapter, device, None)
             if device != HOST:
                 self._upload(index, values, adapter, device, array)
@@ -204,10 +205,10 @@ def destination_for(
     takes_models: bool = False,
 ) -> Destination:
     """Checks `out` against a collective's or a channel's message, or raises."""
-    tree = None if out is None else match(layout, out, takes_models)
+    tree = None if out is None else OutTree(layout, out, takes_models)
     if needs_gpu(layout, tree, framework, None):
         return GpuDestination(layout, tree, framework, None, streams)
-    return new_destination(layout, tree, framework, True)
+    return Destination(layout, tree, framework)
 
 
 def _device(adapter: Adapter, sent_on_gpu: bool, wanted: int | None, streams: CallStreams) -> int:

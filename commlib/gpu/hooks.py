@@ -13,13 +13,12 @@ from commlib.gpu.links import GpuTransfer, Links
 from commlib.gpu.packing import GpuPackedMessage
 from commlib.gpu.streams import CallStreams
 from commlib.protocol import DeviceLink
-from commlib.runtime.devices import StreamChoice
+from commlib.runtime.devices import Room, StreamChoice
 from commlib.runtime.engine import Engine
-from commlib.runtime.operation import Room
 from commlib.runtime.view import GroupView
-from commlib.wire.layout import Layout
-from commlib.wire.out_tree import OutTree
-from commlib.wire.tree import Flat
+from commlib.trees.flat import Flat
+from commlib.trees.layout import Layout
+from commlib.trees.out_tree import OutTree
 
 
 class Gpu:
@@ -42,7 +41,7 @@ class Gpu:
         if not packed.spans:
             return packed, None
         slot = GpuTransfer(True, packed.spans, streams.record())
-        slot.streams, packed.spans = streams, ()
+        slot.streams, packed.spans = streams, []
         return packed, slot
 
     def finish_send(self, slot: GpuTransfer, choice: StreamChoice | None) -> None:

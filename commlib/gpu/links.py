@@ -16,16 +16,14 @@ from time import monotonic
 from commlib.arrays import runtime_named
 from commlib.arrays.capture import relaxed_capture
 from commlib.arrays.runtime import Event
-from commlib.core.gpu_order import OPEN_ENDED
-from commlib.core.state import Slot
 from commlib.errors import CommError, CommTimeout, PeerError
 from commlib.gpu import teardown
 from commlib.gpu.card import Card
 from commlib.gpu.standby import stand_by
 from commlib.gpu.streams import CallStreams
 from commlib.interrupts import is_interrupt, reraise_interrupt
+from commlib.peers.gpu_order import OPEN_ENDED, Slot
 from commlib.protocol import DeviceLink, DeviceTransport, Span
-from commlib.runtime.engine import local_failure
 
 _OVERDUE_SECONDS = 0.5  # many times the longest pause between two polls
 
@@ -59,7 +57,7 @@ class Links:
     def __init__(self, card: Card, exit_on_failure: bool) -> None:
         self._card, self._engine = card, card.engine
         self._exit_on_failure = exit_on_failure
-        self._order = card.engine.core.gpu_order
+        self._order = card.engine.gpu_order
         self._order.open_ended = self._open_ended
         self.transport: DeviceTransport | None = None
         self.open: list[DeviceLink] = []  # the first carries messages
@@ -192,10 +190,10 @@ class Links:
                     watch.event = card.runtime.record(card.own_device(), stream)
         except BaseException as error:
             if is_interrupt(error) or isinstance(error, MemoryError):
-                engine.fail(local_failure(engine.rank, what, error))
+                engine.break_off(what, error)
                 raise
             engine.fail_gpu(PeerError(f"rank {engine.rank}: {what} failed on the GPU: {error}"))
-        engine.inspect(hand_over)
+        engine.locked(hand_over)
         engine.check_gpu()
 
     def is_busy(self) -> bool:
@@ -258,7 +256,7 @@ class Links:
     def verify(self) -> None:
         """Raises if any GPU work so far has failed, even if no poll has come upon that yet."""
         if self.watches or self._graphs:
-            self._engine.inspect(self.poll)
+            self._engine.locked(self.poll)
             self._engine.check_gpu()
 
     def _report(self, ready: list[Slot]) -> None:
@@ -267,7 +265,8 @@ class Links:
         launched = list(takewhile(lambda slot: slot.event is not None, self._launching))
         del self._launching[: len(launched)]
         for slot in launched:
-            self._engine.core.launched(slot)
+            if slot.owner is not None:
+                self._engine.end_gpu_part(slot.owner)
 
     def abort(self, error: CommError) -> None:
         """Frees stuck streams, which leaves the data that they were waiting for undefined."""
@@ -314,7 +313,7 @@ class Links:
             self._graphs = [watch for watch in self._graphs if watch.link not in still_open]
             return still_open
 
-        closing = self._engine.inspect(forget)
+        closing = self._engine.locked(forget)
         for link in closing:
             self._side_streams.pop(link, None)
             self._calling.pop(link, None)

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
+from commlib._kernel import Leaf
 from commlib.arrays.adapter import Adapter
 from commlib.arrays.dtypes import Array, as_bytes
 from commlib.gpu.streams import CallStreams
 from commlib.protocol import Span
-from commlib.wire.layout import Leaf
-from commlib.wire.packing import PackedMessage, pack
-from commlib.wire.tree import Flat
+from commlib.trees.flat import Flat
+from commlib.trees.packing import PackedMessage
 
 
 def adapter_of(leaf: Leaf) -> Adapter:
-    assert leaf.adapter is not None
-    return leaf.adapter
+    adapter: Adapter = leaf.adapter
+    return adapter
 
 
 def download(adapter: Adapter, array: Any, streams: CallStreams) -> Array:
@@ -60,7 +60,7 @@ class GpuPackedMessage(PackedMessage):
         layout = flat.layout(enter_streams(flat, streams))
         if name is not None:
             streams.refuse_capture(name)
-        self.set_up(flat, layout, streams.card.engine.limit, agreed)
+        super().__init__(flat, streams.card.engine.limit, layout, agreed)
         if not layout.gpu_sizes:
             self.staging = streams.record()
             streams.keep(flat)
@@ -69,12 +69,12 @@ class GpuPackedMessage(PackedMessage):
         if copied:
             streams.keep(copied)  # their allocator may know nothing of the stream that copies them
 
-    def bytes_of(self, leaf: Leaf, array: Any) -> Any:
+    def bytes_of(self, leaf: Leaf) -> Any:
         if not leaf.nbytes:
             return b""
         if leaf.format.on_gpu:
-            return download(adapter_of(leaf), array, self._streams)
-        return PackedMessage.bytes_of(self, leaf, array)
+            return download(leaf.adapter, leaf.array, self._streams)
+        return super().bytes_of(leaf)
 
     def _span(self, flat: Flat, group: list[int], snapshot: bool, copied: list[Any]) -> Span:
         """Gives the arrays back to back. Those that it does not show in place go into `copied`."""
@@ -95,7 +95,7 @@ def pack_now(
 ) -> PackedMessage:
     """Packs any message, and waits until its host bytes can be read."""
     if not flat.on_gpu:
-        return pack(flat, streams.card.engine.limit, agreed)
+        return PackedMessage(flat, streams.card.engine.limit)
     packed = GpuPackedMessage(flat, streams, name, False, agreed)
     if packed.staging:
         streams.card.catch_up(packed.staging)

@@ -9,9 +9,8 @@ from __future__ import annotations
 import threading
 
 from commlib.gpu.card import Card
-from commlib.runtime.engine import Engine, local_failure
+from commlib.runtime.engine import Engine
 from commlib.runtime.guard import guarded
-from commlib.runtime.operation import Call
 
 _PATIENCE_SECONDS = 0.05  # longer than any nap of a waiter or of the background thread
 
@@ -19,15 +18,13 @@ _PATIENCE_SECONDS = 0.05  # longer than any nap of a waiter or of the background
 def stand_by(card: Card, stopped: threading.Event) -> None:
     card.prepare_thread()
     engine, polls = card.engine, -1
-    while not stopped.wait(_PATIENCE_SECONDS) and engine.core.failure is None:
-        guarded(_relieve, (engine, polls))
+    while not stopped.wait(_PATIENCE_SECONDS) and engine.failure is None:
+        guarded(_relieve, engine, polls)
         polls = engine.polls
 
 
-def _relieve(call: Call, arguments: tuple[Engine, int]) -> None:
-    engine, polls = arguments
+def _relieve(engine: Engine, polls: int) -> None:
     try:
-        engine.relieve(polls)
+        engine.change(engine.relieve, polls)
     except Exception as error:
-        engine.unwind(call, error)
-        engine.fail(local_failure(engine.rank, "the standby thread", error))
+        engine.break_off("the standby thread", error)

@@ -110,7 +110,7 @@ class CallStreams:
 
     def capturing(self) -> bool:
         streams = self._streams.items()
-        return any([run.capturing(device, stream) for (run, device), stream in streams])
+        return any(run.capturing(device, stream) for (run, device), stream in streams)
 
     def refuse_capture(self, call: str) -> None:
         if self._streams and self.capturing():

@@ -31,7 +31,6 @@ BY_CLASS: dict[type, Recipe] = {}
 _BY_NAME: dict[str, Recipe] = {_JAX_KEY.name: _JAX_KEY}
 ENUM_NAMES: dict[type, str] = {}
 ENUMS: dict[str, Any] = {}
-ON_REGISTER: list[Callable[[], None]] = []  # each drops what was decoded under the old names
 
 
 @eager
@@ -74,8 +73,6 @@ def register(
     else:
         ENUM_NAMES.pop(cls, None)
         BY_CLASS[cls] = _BY_NAME[recipe.name] = recipe
-    for forget in ON_REGISTER:
-        forget()
     return cls
 
 
@@ -100,6 +97,10 @@ def registered(cls: type) -> Recipe | None:
     if recipe is None and is_jax_key(cls):
         recipe = BY_CLASS[cls] = _JAX_KEY
     return recipe
+
+
+def named(name: str) -> Recipe | None:
+    return _BY_NAME.get(name)
 
 
 def any_recipe(cls: type) -> Recipe | None:

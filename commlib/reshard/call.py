@@ -16,9 +16,10 @@ from typing import Any
 
 import msgspec
 
+from commlib._kernel import current_call
 from commlib.collectives import calls
 from commlib.collectives.agreement import Agreement, Signature, decoded
-from commlib.collectives.task import Refusal, Shared, Steps, Task
+from commlib.collectives.task import Steps, Task
 from commlib.errors import CommError, MismatchError, ProtocolError, UnsupportedType, UsageError
 from commlib.interrupts import reraise_interrupt
 from commlib.reshard import homes, leaves, offers, reports
@@ -29,7 +30,8 @@ from commlib.reshard.planner import Orders, Plan
 from commlib.reshard.samples import MODULUS, Comparisons, checksum
 from commlib.reshard.sharing import find_ties
 from commlib.reshard.transfer import PIECE_BYTES, Schedule, Transfer, batched, by_peer
-from commlib.runtime.operation import Call
+from commlib.runtime.tasks import Refusal
+from commlib.runtime.view import GroupView
 from commlib.wire.scalars import encode
 
 _MOST_PLANS = 8
@@ -117,12 +119,11 @@ class Reshard:
     """One call. Modules' hooks run in `__init__` and `result`, so they are free to communicate."""
 
     def __init__(
-        self, shared: Shared, obj: Any, out: Any, cast: bool, check: bool, strict: bool | None
+        self, view: GroupView, obj: Any, out: Any, cast: bool, check: bool, strict: bool | None
     ) -> None:
-        self._shared, self._strict, self._has_out = shared, strict, out is not None
+        self._view, self._strict, self._has_out = view, strict, out is not None
         self._failure: Exception | None = None
         self._warnings: list[str] = []
-        view = shared.view
         try:
             self._cast, self._check = bool(cast), bool(check)
             if strict is not None and not isinstance(strict, bool):
@@ -137,15 +138,15 @@ class Reshard:
             reraise_interrupt(error)
             self._failure = error  # which the other ranks must hear of
 
-    def run(self, call: Call, arguments: tuple[Any, Any]) -> None:
+    def run(self, name: Any, timeout: Any) -> None:
         """Runs both collectives, inside the guard."""
-        shared, (name, timeout), start = self._shared, arguments, monotonic()
-        calls.run(call, (shared, "reshard", self._prepared, timeout, True, name))
-        seconds, schedule = shared.view.seconds(timeout), self._agreed.schedule
+        view, start = self._view, monotonic()
+        calls.run(view, "reshard", self._prepared, timeout, True, name)
+        seconds, schedule = view.seconds(timeout), self._agreed.schedule
         left = max(seconds - (monotonic() - start), 0)
         transfer = partial(Transfer, schedule, self._sources, self._targets, self._tag, seconds)
         try:
-            calls.run(call, (shared, "reshard", transfer, left, True, None))
+            calls.run(view, "reshard", transfer, left, True, None)
         except BaseException as error:
             partly = "Its out is partly written."
             if self._has_out and isinstance(error, CommError):
@@ -153,7 +154,7 @@ class Reshard:
             elif self._has_out:
                 error.add_note(f"commlib: reshard ended here. {partly}")
             raise
-        call.critical = None
+        current_call().is_critical = False
 
     def result(self) -> Any:
         """Gives `out`. Warnings come last, as a filter may turn them into errors."""
@@ -186,7 +187,7 @@ class Reshard:
         roots = {path for each in openings.values() for path in each.optimizers}
         digests, differing = (yield from self._fit_optimizers(task, roots)) if roots else ({}, [])
         key = blake2b(encode((self._cast, openings, digests))).digest()
-        plans = task.shared.reshard_plans
+        plans = task.group.reshard_plans
         # Every rank sees the same keys and the same refusals, so all keep the same plans.
         self._agreed: _Agreed = plans.get(key) or (
             yield from self._plan(task, all(each.check for each in openings.values()), roots)
@@ -300,8 +301,7 @@ class Reshard:
                     on_gpu += [len(values)] * part.claim.on_gpu
                     values.append(self._sources.read(piece)[0])
             if on_gpu:
-                receive = task.receive(task.rank)
-                receive.framework = "numpy"  # type: ignore[attr-defined]
+                receive = task.receive(task.rank, framework="numpy")
                 fetched, _ = yield [receive, task.send([values[at] for at in on_gpu], task.rank)]
                 for at, sample in zip(on_gpu, fetched):
                     values[at] = sample

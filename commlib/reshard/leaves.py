@@ -20,7 +20,7 @@ from commlib.reshard.claims import BLOCKED, SCALAR, Claim
 from commlib.reshard.modules import ModuleState, is_a
 from commlib.reshard.part import Part
 from commlib.reshard.runs import Cut
-from commlib.wire.out_containers import memory_in
+from commlib.trees.out_containers import memory_in
 from commlib.wire.outline import MAX_DEPTH, index_step
 from commlib.wire.scalars import decode_scalars, encode, is_scalar, portable
 

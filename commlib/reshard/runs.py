@@ -118,7 +118,7 @@ def _is_slice(runs: Runs, may_reverse: bool) -> bool:
 
 def is_view(cut: Cut, may_reverse: bool) -> bool:
     """True if slices select the cut. torch has none that go backwards, hence `may_reverse`."""
-    return all([_is_slice(runs, may_reverse) for runs in cut])
+    return all(_is_slice(runs, may_reverse) for runs in cut)
 
 
 def subscript(cut: Cut, may_reverse: bool) -> tuple[Any, ...]:

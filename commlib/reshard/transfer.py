@@ -14,13 +14,13 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any
 
+from commlib._kernel import Operation
 from commlib.arrays.runtime import Event
 from commlib.collectives.task import Steps, Task
 from commlib.reshard.claims import Piece
 from commlib.reshard.pieces import Arrays
 from commlib.reshard.planner import Orders
-from commlib.runtime.operation import Operation
-from commlib.runtime.view import Condition
+from commlib.runtime.tasks import Condition
 
 PIECE_BYTES = 4 << 20
 _MOST_PIECES = 1024  # in a batch
@@ -122,8 +122,10 @@ class Transfer:
         self._has_room = False  # whether the GPU has made some since the last turn
 
     def exchange(self, task: Task) -> Steps[None]:
-        self._task, task.on_gpu = task, any([part.claim.on_gpu for part in self._targets.parts])
-        task.seconds = self._seconds  # for a timeout's text; the wait has begun with the rest
+        self._task, task.on_gpu = task, any(part.claim.on_gpu for part in self._targets.parts)
+        task.stated_seconds = (
+            self._seconds
+        )  # for a timeout's text; the wait has begun with the rest
         for peer in self._unsent:
             self._await_asking(peer)
         self._targets.mark_changed()
@@ -138,7 +140,7 @@ class Transfer:
             while self._ended:
                 operation = self._ended.popleft()
                 if (then := self._running.pop(operation, None)) is not None:
-                    then(task.collect(operation))
+                    then(task.take(operation))
 
     def _can_go_on(self) -> bool:
         self._has_room |= self._sending.catch_up() | self._receiving.catch_up()
@@ -146,7 +148,7 @@ class Transfer:
 
     def _watch(self, operation: Operation, then: Callable[[Any], None]) -> None:
         self._running[operation] = then
-        self._task.view.engine.inspect(operation.observe, self._ended.append)
+        self._task.group.engine.locked(operation.observe, self._ended.append)
         if operation.finished:
             self._ended.append(operation)
 

@@ -1,1 +1,1 @@
-"""Runs the protocol: the only lock, the only caller of a transport, the only wait loop."""
+"""The Python half of the engine: deadlines, undoing, closing, requests and reports."""

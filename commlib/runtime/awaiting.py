@@ -3,24 +3,42 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 from time import monotonic
 
+from commlib._kernel import Operation, Receive, State
+from commlib.errors import UsageError
 from commlib.interrupts import reraise_interrupt
-from commlib.runtime import waiting
+from commlib.runtime import deadlines, requests, undoing
 from commlib.runtime.guard import guarded
-from commlib.runtime.operation import IN, Call, Operation
-from commlib.runtime.view import GroupView
 
 _SHORTEST_NAP, _LONGEST_NAP = 0.0005, 0.01  # between polls, where no background thread may run
 
 
-def _raise_timeout(call: Call, arguments: waiting.Pair) -> None:
-    view, operation = arguments
-    raise view.timeout_error(operation, view.engine.timeout, waiting.STILL_PENDING)
+def _watch(operation: Operation, observer: Callable[[Operation], None]) -> None:
+    engine = operation.group.engine
+    engine.locked(operation.observe, observer)
+    engine.awaited[observer] = operation
+    engine.wake()
 
 
-async def until_done(view: GroupView, operation: Operation) -> None:
-    engine, loop, ended = view.engine, asyncio.get_running_loop(), asyncio.Event()
+def _take_back(receive: Receive) -> None:
+    """Cancels a receive whose result its task will never see. Its message waits for the next."""
+    if requests.cancel(receive):
+        return
+    if not undoing.can_put_back(receive):
+        deadlines.let_land(receive, 0)
+    if undoing.can_put_back(receive):
+        receive.put_back(requests.Cancelled.of(receive))
+    elif receive.state in (State.TRANSFERRING, State.DONE) and receive.message is not None:
+        text = f"{receive}: {receive.name} was cancelled in mid-transfer"
+        receive.group.engine.give_up(
+            receive, UsageError(f"{text}. {deadlines.consequence(receive)}")
+        )
+
+
+async def until_done(operation: Operation) -> None:
+    engine, loop, ended = operation.group.engine, asyncio.get_running_loop(), asyncio.Event()
 
     def notify(_: Operation) -> None:
         try:
@@ -30,12 +48,12 @@ async def until_done(view: GroupView, operation: Operation) -> None:
 
     start = monotonic()
     try:
-        guarded(lambda *_: engine.watch(operation, notify), None)
-        while not guarded(waiting.done, (view, operation)):
+        guarded(_watch, operation, notify)
+        while not guarded(requests.is_done, operation):
             waited = monotonic() - start
             nap = engine.timeout - waited
             if nap <= 0:
-                guarded(_raise_timeout, (view, operation))
+                raise guarded(operation.group.still_pending, operation, engine.timeout)
             if not engine.threaded:
                 nap = min(nap, max(waited / 16, _SHORTEST_NAP), _LONGEST_NAP)
             timer = loop.call_later(min(nap, 3600), ended.set)
@@ -45,8 +63,8 @@ async def until_done(view: GroupView, operation: Operation) -> None:
                 timer.cancel()
             ended.clear()
     except asyncio.CancelledError:
-        if operation.direction == IN:
-            guarded(waiting.cancel, (view, operation))
+        if isinstance(operation, Receive):
+            guarded(_take_back, operation)
         raise
     finally:
-        engine.unwatch(notify)
+        engine.awaited.pop(notify, None)  # a stale observer does no harm

@@ -8,13 +8,12 @@ from queue import Empty
 from time import monotonic
 
 from commlib.arrays import memory
-from commlib.runtime.engine import Engine, local_failure
+from commlib.runtime.engine import Engine
 from commlib.runtime.guard import guarded
-from commlib.runtime.operation import Call
 from commlib.runtime.trace import Trace
 
 _TICK, _SLOW_TICK = 0.001, 0.004
-_LONGEST_NAP = 0.02
+_SWEEP_SECONDS, _LONGEST_NAP = 0.02, 0.1
 _HOUSEKEEPING_SECONDS = 0.5
 
 
@@ -33,27 +32,23 @@ class Background:
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join()
 
-    def _step(self, call: Call, sweep: bool) -> bool:
+    def _step(self, may_poll: bool) -> bool:
         """Any error here has no caller to go to, so it fails the communicator."""
-        engine = self._engine
         try:
-            if sweep:
-                return engine.step(call, True)
-            engine.work(call, True)
+            return self._engine.step(True, may_poll)
         except Exception as error:
-            engine.unwind(call, error)
-            engine.fail(local_failure(engine.rank, "the background thread", error))
+            self._engine.break_off("the background thread", error)
         return False
 
     def _run(self) -> None:
-        engine, driver = self._engine, self._engine.driver
+        engine = self._engine
         engine.background_thread = threading.get_ident()
         calls, prepared, failure = engine.calls, False, None
         active = moved_at = swept = tidied = monotonic()
         while not self._stopped:
             now = monotonic()
-            if now - tidied > _HOUSEKEEPING_SECONDS or failure is not engine.core.failure:
-                tidied, failure = now, engine.core.failure
+            if now - tidied > _HOUSEKEEPING_SECONDS or failure is not engine.failure:
+                tidied, failure = now, engine.failure
                 memory.trim()
                 if self.trace is not None:
                     self.trace.flush()
@@ -65,18 +60,18 @@ class Background:
             handed_over, engine.handed_over = engine.handed_over, False
             active = now if calling else active
             moved_at = now if handed_over else moved_at
-            urgent = failure is None and bool(driver.awaited or driver.busy_until())
-            if not engine.waiters and (urgent or not calling or now - swept > _LONGEST_NAP):
-                swept = now
+            urgent = failure is None and bool(
+                engine.awaited or engine.natives or engine.is_moving()
+            )
+            if not engine.waiters and (urgent or not calling or now - swept > _SWEEP_SECONDS):
+                swept, progress = now, engine.progress
                 if moved := guarded(self._step, True):
                     active = moved_at = now
-                unsent = driver.segment is not None and driver.segment.has_unsent()
-                if urgent or (not calling and (moved or unsent or driver.wakes)):
+                if urgent or (not calling and (moved or engine.wakes)):
                     if not moved:
-                        quiet = now - (moved_at if urgent else active)
-                        engine.pause(now, quiet, _LONGEST_NAP, driver.wakes or unsent)
+                        engine.pause(progress, now - (moved_at if urgent else active), _LONGEST_NAP)
                     continue
-            elif driver.deferred:
+            elif engine.deferred:
                 guarded(self._step, False)
             # Each wake-up holds a busy caller up for some tens of microseconds.
             tick = _SLOW_TICK if calling and not handed_over else _TICK

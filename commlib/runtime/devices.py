@@ -6,15 +6,23 @@ import threading
 from collections.abc import Container, Sequence
 from typing import Any, Protocol
 
-from commlib.core.state import Slot
 from commlib.errors import CommError
-from commlib.protocol import DeviceLink
-from commlib.runtime.operation import Room
-from commlib.wire.layout import Layout
-from commlib.wire.out_tree import OutTree
-from commlib.wire.packing import PackedMessage
-from commlib.wire.tree import Flat
-from commlib.wire.unpacking import Destination
+from commlib.peers.gpu_order import Slot
+from commlib.protocol import DeviceLink, Span
+from commlib.trees.flat import Flat
+from commlib.trees.layout import Layout
+from commlib.trees.out_tree import OutTree
+from commlib.trees.packing import PackedMessage
+from commlib.trees.unpacking import Destination
+
+
+class Room:
+    """Where one message's GPU payloads land. `owner` keeps the arrays of `out` alive."""
+
+    def __init__(self, owner: object = None) -> None:
+        self.owner = owner
+        self.spans: Sequence[Span] = ()
+        self.slot: Slot | None = None
 
 
 class StreamChoice(threading.local):

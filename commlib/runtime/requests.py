@@ -6,24 +6,26 @@ from collections.abc import Generator, Iterable
 from time import monotonic
 from typing import Any
 
+from commlib._kernel import Operation, Receive, Send, State
 from commlib.eager import eager
 from commlib.errors import UsageError
-from commlib.runtime import waiting
 from commlib.runtime.guard import guarded
-from commlib.runtime.operation import Operation
-from commlib.runtime.view import GroupView
+from commlib.runtime.tasks import Condition
+
+_SHORT_LIST = 64
+_MOST_SCANS, _MOST_QUIET_SCANS = 24, 8
 
 
 @eager
 class Request:
     """A send, receive or reduction in progress. It completes even if it is dropped."""
 
-    def __init__(self, view: GroupView, operation: Operation) -> None:
-        self._pair = view, operation
+    def __init__(self, operation: Operation) -> None:
+        self._operation = operation
 
     def wait(self, timeout: float | None = None) -> Any:
         """Gives the message, or None for a send. It may be repeated, also after a timeout."""
-        return self._present(guarded(waiting.wait, (self._pair, timeout)))
+        return self._present(guarded(self._operation.wait, timeout))
 
     def _present(self, result: Any) -> Any:
         """Turns the operation's result into the caller's, the same one each time."""
@@ -31,28 +33,54 @@ class Request:
 
     def done(self) -> bool:
         """Says whether `wait` would return at once. Raises if the operation has failed."""
-        return guarded(waiting.done, self._pair)
+        return guarded(is_done, self._operation)
 
     def cancel(self) -> bool:
         """Gives True if nothing has been consumed or sent, and nothing will be.
 
         False means that it is too late, and the request goes on.
         """
-        return guarded(waiting.cancel, self._pair)
+        return guarded(cancel, self._operation)
 
     def __await__(self) -> Generator[Any, None, Any]:
         """Gives what `wait` gives, without blocking the event loop."""
         from commlib.runtime.awaiting import until_done  # asyncio is slow to import
 
-        yield from until_done(*self._pair).__await__()
+        yield from until_done(self._operation).__await__()
         return self.wait()
 
     def __repr__(self) -> str:
-        view, operation = self._pair
-        over = operation.finished or view.engine.core.failure is not None
-        return (
-            f"<commlib.Request {operation.name} {operation}: {'finished' if over else 'pending'}>"
-        )
+        operation = self._operation
+        state = "finished" if _is_over(operation) else "pending"
+        return f"<commlib.Request {operation.name} {operation}: {state}>"
+
+
+class Cancelled(UsageError):
+    """A request was waited for after it had been cancelled."""
+
+    @classmethod
+    def of(cls, operation: Operation) -> Cancelled:
+        return cls(f"{operation}: the request was cancelled")
+
+
+def _is_over(operation: Operation) -> bool:
+    return operation.finished or operation.group.engine.failure is not None
+
+
+def is_done(operation: Operation) -> bool:
+    engine = operation.group.engine
+    # A loop of polls must leave room for the threads and ranks that it waits for.
+    if not operation.finished and not engine.step(not engine.threaded):
+        engine.pause(engine.progress, 0, 0)
+    if not _is_over(operation):
+        return False
+    if not isinstance(operation.error, Cancelled):
+        operation.wait(0)
+    return True
+
+
+def cancel(operation: Operation) -> bool:
+    return isinstance(operation, Send | Receive) and operation.withdraw(Cancelled.of(operation))
 
 
 def _listed(requests: Iterable[Request]) -> list[Request]:
@@ -67,7 +95,7 @@ def _listed(requests: Iterable[Request]) -> list[Request]:
 def wait_all(requests: Iterable[Request], timeout: float | None = None) -> list[Any]:
     """Gives each request's result, in order. The timeout covers them all."""
     listed = _listed(requests)
-    results = guarded(waiting.wait_all, ([request._pair for request in listed], timeout))
+    results = guarded(_wait_all, [request._operation for request in listed], timeout)
     return [request._present(result) for request, result in zip(listed, results)]
 
 
@@ -78,7 +106,51 @@ def wait_any(
     """Waits until some request has ended, and gives (done, pending), each in the given order."""
     listed = list(requests) if isinstance(requests, Iterable) else requests
     began = monotonic()
-    pairs = [request._pair for request in _listed(listed)]
-    over = guarded(waiting.wait_any, (pairs, timeout, began)) if pairs else []
+    operations = [request._operation for request in _listed(listed)]
+    over = guarded(_wait_any, operations, timeout, began) if operations else []
     done = [request for request, is_over in zip(listed, over) if is_over]
     return done, [request for request, is_over in zip(listed, over) if not is_over]
+
+
+def _wait_all(operations: list[Operation], timeout: Any) -> list[Any]:
+    results, start = [], monotonic()
+    for operation in operations:
+        seconds = operation.group.seconds(timeout)
+        if not operation.drive(max(start + seconds - monotonic(), 0)):
+            raise operation.group.still_pending(operation, seconds)
+        results.append(operation.wait(0))
+    return results
+
+
+def _wait_any(operations: list[Operation], timeout: Any, began: float) -> list[bool]:
+    """Says which operations are over. `began` is when the caller began to go through its list."""
+    group, engine = operations[0].group, operations[0].group.engine
+    seconds, engines, seen = group.seconds(timeout), {each.group.engine for each in operations}, -1
+
+    def is_any_over() -> bool:
+        """Looks at the operations only when some request has ended, or some engine has failed."""
+        nonlocal seen
+        for other in engines - {engine}:
+            other.step(not other.threaded)
+        before, seen = seen, sum([each.ended + (each.failure is not None) for each in engines])
+        return before != seen and any(map(_is_over, operations))
+
+    any_over = Condition(group, is_any_over)
+    any_over.outlasts_failure, scan = True, monotonic() - began
+    if not any_over.drive(seconds):
+        raise group.still_pending(operations[0], seconds)
+    # Each call costs a pass over the list. So that draining a long one takes linear time, go on
+    # for some times as long as that pass, while more requests are ending.
+    if len(operations) > _SHORT_LIST:
+        now = moved_at = monotonic()
+        end = now + min(_MOST_SCANS * scan, seconds)
+        while now < end and now - moved_at < _MOST_QUIET_SCANS * scan:
+            if not (moved := engine.step(not engine.threaded)):
+                engine.pause(engine.progress, 0, scan)
+            now = monotonic()
+            moved_at = now if moved else moved_at
+    over = list(map(_is_over, operations))
+    for operation, is_over in zip(operations, over):
+        if is_over and operation.state == State.DONE and operation.error is None:
+            operation.collect()  # so that `out` is filled
+    return over

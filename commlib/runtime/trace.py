@@ -14,11 +14,10 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from commlib._kernel import Operation, Receive, Send, State
 from commlib.arrays.adapter import show
-from commlib.core.state import DONE, TRANSFERRING
 from commlib.errors import CommTimeout, ConfigError
 from commlib.interrupts import release_if_held
-from commlib.runtime.operation import IN, Operation
 from commlib.wire.frames import MAX_TAG
 
 CLOSED = "closed"
@@ -37,7 +36,7 @@ _Start = tuple[float, int, int]  # microseconds since 1970, thread, number
 
 def _started(op: Operation) -> bool:
     """True if the send has put out its message, or the receive has claimed one."""
-    return op.state in (TRANSFERRING, DONE) or (op.direction != IN and op.serial > 0)
+    return op.state in (State.TRANSFERRING, State.DONE) or (isinstance(op, Send) and op.serial > 0)
 
 
 class Trace:
@@ -74,8 +73,8 @@ class Trace:
         began, thread, number = start
         now = time.time() * 1e6
         args: dict[str, Any] = {"status": status, "group": f"{op.group.id:x}"}
-        if op.direction is not None:
-            args |= {"direction": op.direction, "started": _started(op)}
+        if isinstance(op, Send | Receive):
+            args |= {"direction": "out" if isinstance(op, Send) else "in", "started": _started(op)}
             if op.peer is not None:
                 args["peer"] = op.peer.rank
             args["tag"] = op.tag if op.tag <= MAX_TAG else "channel"

@@ -11,19 +11,19 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from commlib.arrays import HOST, OWN_GPU, parse_device
-from commlib.communicator import Communicator
+from commlib.arrays import HOST, OWN_GPU, dtypes, parse_device
+from commlib.communicator import Communicator, Stats
 from commlib.config import Config, amended
 from commlib.errors import CommError, ConfigError, PeerError
+from commlib.faults import TransportError
 from commlib.gpu.hooks import Gpu
 from commlib.protocol import Job, P2PBackend
 from commlib.runtime.engine import Engine
-from commlib.runtime.operation import Counts
 from commlib.runtime.trace import Trace
-from commlib.runtime.transport import TransportError
 from commlib.session import Session, reporting
 from commlib.start import gpu_links, registry, watchdog
 from commlib.start.launch import Launch
+from commlib.wire.frames import VAST
 
 _starts = count()
 _MOST_JOIN_LINK_SECONDS = 60.0  # a trainer stands still while a join's GPU links connect
@@ -139,9 +139,11 @@ class Opening:
         may_choose = self._device in (None, OWN_GPU) and not self._is_child
         current = gpu_links.current_device() if may_choose else None
         facts = (_this_host(), settings.max_message_bytes, transport is not None, stamp, current)
-        everyone = comm.all_gather((*facts, engine.core.isolates))
-        hosts, limits, have_gpus, stamps, currents, isolating = zip(*everyone)
-        self.hosts, engine.has_natives = hosts, not any(isolating)
+        everyone = comm.all_gather((*facts, engine.isolates, dtypes.may_need_extended()))
+        hosts, limits, have_gpus, stamps, currents, isolating, needs = zip(*everyone)
+        if any(needs) and comm.world_size > 1:
+            dtypes.load_extended()
+        self.hosts, engine.may_use_natives = hosts, not any(isolating)
         on_this_host = hosts[: comm.rank].count(hosts[comm.rank])
         session.local_rank = on_this_host if local_rank is None else local_rank
         near = [each for host, each in zip(hosts, currents) if host == hosts[comm.rank]]
@@ -153,10 +155,11 @@ class Opening:
         gpu_links.Linking(comm, session.gpu, transport, *terms).run(hosts, have_gpus)
         if (warm_up := getattr(engine.backend, "warm_up", None)) is not None:
             warm_up()
-        engine.set_limit(min(limits))  # so that it is always the sender who refuses
+        engine.limit = min(*limits, VAST)  # so that it is always the sender who refuses
         if settings.trace is not None:
             session.start_trace(Trace(settings.trace, comm.rank, stamps[0]))
-        session.whole.view.counts = Counts()
+        for name in Stats.__slots__:
+            setattr(session.whole, name, 0)
 
     def _link_seconds(self) -> float:
         """Half of the time that is left, so that the start can still succeed without GPU links."""

@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from commlib import primitives
+from commlib._kernel import read_frame
+from commlib.arrays.memory import memory_of
 from commlib.communicator import Communicator
 from commlib.config import Config, resolve
 from commlib.errors import CommError, PeerError, UsageError
@@ -24,8 +25,11 @@ from commlib.runtime.view import integer
 from commlib.start import launch, registry
 from commlib.start.launch import Launch
 from commlib.start.startup import backends_for, init
-from commlib.wire import frames, packing, tree, unpacking
-from commlib.wire.layout import VAST
+from commlib.trees.flat import Flat
+from commlib.trees.layout import read_message
+from commlib.trees.packing import PackedMessage
+from commlib.trees.unpacking import Destination
+from commlib.wire.frames import VAST
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
@@ -135,21 +139,20 @@ def _report_of(pipe: Connection, process: BaseProcess, rank: int) -> tuple[str, 
 
 
 def _packed(comm: Communicator, result: Any) -> tuple[bytes, list[bytes]]:
-    flat = tree.flatten(result, "the result")
+    flat = Flat(result, "the result")
     if flat.on_gpu:
-        flat = tree.flatten(comm.sendrecv(result, comm.rank, comm.rank, device="cpu"))
-    packed = packing.pack(flat, VAST)
-    return bytes(packed.frame(0, 0)), list(map(bytes, packed.host_payloads()))
+        flat = Flat(comm.sendrecv(result, comm.rank, comm.rank, device="cpu"))
+    frame, payloads = PackedMessage(flat, VAST).frame()
+    return bytes(frame), list(map(bytes, payloads))
 
 
 def _unpacked(frame: bytes, payloads: list[bytes]) -> Any:
-    envelope: Any = frames.read_frame(frame, VAST)
-    layout = unpacking.read_layout(envelope)
-    destination = unpacking.new_destination(layout, None, None, True)
+    layout, scalars = read_message(read_frame(frame, VAST))
+    destination = Destination(layout, None, None)
     buffers = destination.host_buffers()
     for buffer, payload in zip(buffers, payloads):
-        primitives.memory_of(buffer)[:] = payload
-    return destination.deliver(envelope, unpacking.read_scalars(envelope, layout), buffers, ())
+        memory_of(buffer)[:] = payload
+    return destination.deliver(frame, scalars, buffers, ())
 
 
 def _portable(error: BaseException, rank: int) -> BaseException:

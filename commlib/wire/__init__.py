@@ -1,1 +1,1 @@
-"""Trees to bytes and back. Pure functions: nothing here does I/O, imports or runs code."""
+"""What a frame is made of, beyond the kernel's own nodes: outlines, formats and scalars."""

@@ -1,8 +1,4 @@
-"""A message's tree of containers, as it travels in the header.
-
-The tree holds no shape and no scalar's value, so it repeats from step to step. Decoded trees are
-cached by their bytes: unlike Python's equality, bytes tell 1 from True.
-"""
+"""A message's tree of containers, with numbers in place of its leaves, and the paths in it."""
 
 from __future__ import annotations
 
@@ -12,122 +8,66 @@ from typing import Any
 
 import msgspec
 
-from commlib.objects.classes import ON_REGISTER
 from commlib.wire import values
-from commlib.wire.scalars import DECODE_ERRORS, is_scalar, unreadable
+from commlib.wire.scalars import is_scalar
 
-LIST, TUPLE, DICT, CLASS = range(4)
 MAX_DEPTH = 100
 MAX_NODES = 2_000_000
-_CACHED_TREES = 256
-_CACHED_BYTES = 256 << 10  # of all cached trees on the wire; decoded, they take ten times that
 
 
-class Branch(msgspec.Struct, array_like=True):
+class Branch(msgspec.Struct):
     items: list[Node]
 
 
-class ListNode(Branch, tag=LIST):
+class ListNode(Branch):
     pass
 
 
-class TupleNode(Branch, tag=TUPLE):
+class TupleNode(Branch):
     pass
 
 
-class DictNode(Branch, tag=DICT):
+class DictNode(Branch):
     keys: list[Any]
     metadata: bytes | None = None  # a state dict's, encoded apart so that each receive gets its own
 
+    def check(self) -> None:
+        """Raises ValueError or TypeError for a node that no sender would have written."""
+        if len(set(self.keys)) != len(self.keys) or not all(map(_is_key, self.keys)):
+            raise ValueError("a dict's keys do not match its values")
+        if self.metadata is not None:
+            values.decode(self.metadata)
 
-class ClassNode(Branch, tag=CLASS):
+
+class ClassNode(Branch):
     name: str
     fields: list[str]
     # Unless this is None, the items are only the object's data, and the receiver needs one like it.
     static: str | None = None
 
+    def check(self) -> None:
+        """Raises ValueError for a node that no sender would have written."""
+        if set(
+            map(type, [self.name, *self.fields, "" if self.static is None else self.static])
+        ) != {str}:
+            raise ValueError("a class's name or fields are not text")
 
-# A leaf n >= 0 is array n. A leaf n < 0 is scalar ~n.
+
+# A leaf n >= 0 is array n. A leaf n < 0 is scalar ~n. Each is numbered as it first appears.
 Node = int | ListNode | TupleNode | DictNode | ClassNode
 
-_decode = msgspec.msgpack.Decoder(Node, ext_hook=values.restore).decode
+
+def _is_key(key: Any) -> bool:
+    return all(map(_is_key, key)) if type(key) is tuple else is_scalar(key)
 
 
-class Outline:
-    """A decoded and checked tree. Arrays and scalars are numbered as they first appear in it."""
-
-    def __init__(self, encoded: bytes) -> None:
-        self.tree: Node = _decode(encoded)
-        self.array_count = 0
-        self.scalar_count = 0
-        self.classes: list[ClassNode] = []
-        self._nodes = 0
-        self._check(self.tree, 0)
-
-    def _check(self, node: Node, depth: int) -> None:
-        if isinstance(node, int):
-            if node == ~self.scalar_count:
-                self.scalar_count += 1
-            elif node == self.array_count:
-                self.array_count += 1
-            elif not 0 <= node < self.array_count:
-                raise ValueError(f"its tree names a leaf {node} that does not exist")
-            return
-        self._nodes += len(node.items)
-        if depth >= MAX_DEPTH or self._nodes > MAX_NODES:
-            raise ValueError("its tree is too deep or too large")
-        if isinstance(node, DictNode):
-            node.keys = [key if type(key) is str else _key(key, depth) for key in node.keys]
-            if not len(node.items) == len(node.keys) == len(set(node.keys)):
-                raise ValueError("a dict's keys do not match its values")
-            if node.metadata is not None:
-                values.decode(node.metadata)
-        elif isinstance(node, ClassNode):
-            if len(node.fields) != len(node.items):
-                raise ValueError("a class's fields do not match its values")
-            self.classes.append(node)
-        for item in node.items:
-            self._check(item, depth + 1)
-
-
-def _key(key: Any, depth: int) -> Any:
-    if type(key) is list and depth < MAX_DEPTH:
-        return tuple([_key(part, depth + 1) for part in key])
-    if not is_scalar(key):
-        raise ValueError("a dict key is neither a scalar nor a tuple")
-    return key
-
-
-_cache: dict[bytes, Outline] = {}
-ON_REGISTER.append(_cache.clear)  # a key may be an Enum's member
-
-
-def outline_of(encoded: bytes) -> Outline:
-    """Gives a valid outline or raises ProtocolError, whatever the bytes."""
-    outline = _cache.get(encoded)
-    if outline is None:
-        try:
-            outline = Outline(encoded)
-        except DECODE_ERRORS as error:
-            raise unreadable("a message's header", error) from None
-        if len(encoded) <= _CACHED_BYTES:
-            held = sum(map(len, list(_cache))) + len(encoded)
-            if len(_cache) >= _CACHED_TREES or held > _CACHED_BYTES:
-                _cache.clear()
-            _cache[encoded] = outline
-    return outline
-
-
-def _bare(node: Any) -> Any:
-    if type(node) is int:
+def without_metadata(node: Node) -> Node:
+    if isinstance(node, int):
         return node
-    return [node[0], [_bare(item) for item in node[1]], *node[2 : 3 if node[0] == DICT else None]]
-
-
-def same_but_bare(this: bytes, that: bytes) -> bool:
-    """True if one encoded tree is the other without its dicts' metadata."""
-    bare = [values.encode(_bare(msgspec.msgpack.decode(each))) for each in (this, that)]
-    return bare[0] == that or bare[1] == this
+    bare = msgspec.structs.replace(node, items=list(map(without_metadata, node.items)))
+    if isinstance(bare, DictNode):
+        bare.metadata = None
+    return bare
 
 
 def index_step(key: object) -> str:

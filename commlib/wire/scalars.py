@@ -7,15 +7,13 @@ from typing import Any
 
 import msgspec
 
-from commlib import primitives
 from commlib.errors import ProtocolError, UnsupportedType
 from commlib.interrupts import reraise_interrupt
 from commlib.protocol import Bytes
 from commlib.wire.values import HIGHEST, LOWEST, code_of, extension, restore
 from commlib.wire.values import encode as encode
 
-_NONE_TYPE = type(None)
-_LOWEST, _HIGHEST = LOWEST, HIGHEST  # not looked up by name, once compiled
+_PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
 
 # What decoding bytes that are not ours can raise.
 DECODE_ERRORS = (
@@ -32,33 +30,21 @@ def unreadable(what: str, error: Exception) -> Exception:
     return ProtocolError(f"{what} cannot be read: {error}")
 
 
-def is_plain(kind: type) -> bool:
-    is_number = kind is int or kind is float or kind is bool
-    return is_number or kind is str or kind is _NONE_TYPE or kind is bytes
-
-
 def portable(value: Any) -> Any:
     """Gives a scalar in a form that MessagePack keeps exactly, or raises UnsupportedType."""
     kind = type(value)
     if kind is int:
-        return value if _LOWEST <= value <= _HIGHEST else extension(value)
+        return value if LOWEST <= value <= HIGHEST else extension(value)
     if kind is str:
-        return value if primitives.is_ascii(value) else extension(value)
-    return value if is_plain(kind) else extension(value)
+        return value if value.isascii() else extension(value)
+    return value if kind in _PLAIN else extension(value)
 
 
 def is_scalar(value: object) -> bool:
-    return is_plain(type(value)) or code_of(type(value)) is not None
+    return type(value) in _PLAIN or code_of(type(value)) is not None
 
 
 _decode = msgspec.msgpack.Decoder(list, ext_hook=restore).decode
-
-
-def _are_scalars(values: list[Any]) -> bool:
-    for value in values:
-        if not is_scalar(value):
-            return False
-    return True
 
 
 def decode_scalars(data: Bytes, count: int) -> list[Any]:
@@ -66,6 +52,6 @@ def decode_scalars(data: Bytes, count: int) -> list[Any]:
         values: list[Any] = _decode(data)
     except DECODE_ERRORS as error:
         raise unreadable("a message's scalars", error) from None
-    if len(values) != count or not _are_scalars(values):
+    if len(values) != count or not all(map(is_scalar, values)):
         raise ProtocolError(f"a message's header promises {count} scalars, which it does not hold")
     return values

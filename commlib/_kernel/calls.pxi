@@ -1,0 +1,624 @@
+# A public call, from its arguments to its result. A blocking call is an operation and a wait.
+
+cdef Py_tss_t* THIS_THREAD = PyThread_tss_alloc()
+if THIS_THREAD == NULL or PyThread_tss_create(THIS_THREAD):
+    raise MemoryError
+
+
+cpdef Call current_call():
+    """Gives the public call that this thread is in, or None."""
+    found = PyThread_tss_get(THIS_THREAD)
+    return None if found == NULL else <Call>found
+
+
+cdef inline Call running_call():
+    found = PyThread_tss_get(THIS_THREAD)
+    assert found != NULL, "commlib has a bug: this must run inside the guard"
+    return <Call>found
+
+
+@cython.final
+@cython.freelist(8)
+cdef class Call:
+    """Remembers what a public call has started, so that any exception can undo it."""
+    cdef public Engine engine
+    cdef public Operation send, receive
+    cdef public bint is_critical  # whether the engine must fail if the call is cut short now
+    cdef public object in_step  # unless by this error, which the peers expect
+    cdef public object what
+    cdef public list afterwards  # closes that a signal handler has asked for
+
+    def run(self, function, tuple arguments not None):
+        if PyThread_tss_get(THIS_THREAD) != NULL:
+            raise UsageError(
+                "commlib was called from a signal handler, or a finalizer, that interrupted "
+                "another commlib call. Only close is allowed there; set a flag, and act on it later")
+        if PyThread_tss_set(THIS_THREAD, <void*>self):
+            raise MemoryError
+        try:
+            result = function(*arguments)
+        except BaseException as error:
+            self.unwind(error)  # the guard repeats this, in case an interrupt comes in between
+            raise
+        self.leave()
+        return result
+
+    cpdef unwind(self, error):
+        current = current_call()
+        if current is not None and current is not self:
+            return  # this call was refused, and what the thread holds is the interrupted call's
+        try:
+            PyThread_tss_set(THIS_THREAD, <void*>self)
+            if self.engine is not None:
+                self.engine.undo(self, error)
+        finally:
+            self.leave()
+
+    cdef inline int leave(self) except -1:
+        PyThread_tss_set(THIS_THREAD, NULL)
+        while self.afterwards is not None and self.afterwards:
+            self.afterwards[0]()
+            del self.afterwards[0]
+
+
+cdef class Operation:
+    """A send, a receive, or anything else that a caller waits for."""
+    cdef readonly Group group
+    cdef public Peer peer  # None for a receive from any rank, until it is matched
+    cdef readonly uint64_t tag
+    cdef readonly object name  # the public call's
+    cdef readonly State state
+    cdef readonly bint finished, blocking, collected
+    cdef public object error, result, layout
+    cdef public object handle  # a weak reference to the user's request
+    cdef public bint fills_out, on_gpu, outlasts_failure
+    cdef public bint is_slow  # whether its work may import a package or run the user's code
+    cdef list observers
+    cdef long worker  # the thread that is doing its work outside the lock
+
+    def __init__(self, Group group not None, name, Peer peer=None, uint64_t tag=0, bint blocking=True):
+        self.group, self.name, self.peer, self.tag, self.blocking = group, name, peer, tag, blocking
+
+    cpdef bint advance(self, bint may_block) except -1:
+        """Does the work that is due, unless it is slow and `may_block` is false. True once over."""
+        return self.finished
+
+    cpdef deliver(self, bint is_waiter):
+        """Gives the result, once the operation is done. A waiter's GPU streams wait for it."""
+        return self.result
+
+    cpdef release(self):
+        """Drops the memory that the result does not need."""
+
+    cdef Operation awaited(self):
+        """Gives the operation whose peer a waiter should poll most."""
+        return self
+
+    def __str__(self):
+        return self.group.title_of(self)
+
+    def observe(self, observer):
+        """Has the engine call `observer(self)` under its lock as this ends, perhaps twice."""
+        self.observers = [*(self.observers or ()), observer]
+
+    def end(self, error=None):
+        """Ends an operation that Python carries out, or fails a send or a posted receive."""
+        change(self.group.engine, <Change>end_operation, self, error)
+
+    def withdraw(self, error):
+        """Cancels the operation if nothing has been sent or consumed. False if it is too late."""
+        return change(self.group.engine, <Change>withdraw, self, error) == 1
+
+    def drive(self, double seconds):
+        """Drives the engine until the operation is over. False if the time runs out first."""
+        call = running_call()
+        call.engine = call.engine or self.group.engine
+        return self.finished or wait(self.group.engine, self, seconds)
+
+    cpdef check_outcome(self):
+        """Raises unless the operation is done, and its data is good."""
+        if self.error is not None:
+            raise self.error
+        if self.state != DONE:
+            self.group.check_failure()
+        elif self.on_gpu and not self.collected:  # host data is good whatever has failed since
+            self.group.engine.check_gpu(self.group)
+
+    cpdef complete(self, double seconds):
+        """Waits as a blocking call does, and gives the result."""
+        if not self.finished and not wait(self.group.engine, self, seconds):
+            self.group.time_out(self, seconds)
+        self.check_outcome()
+        return self.deliver(False)
+
+    def wait(self, timeout):
+        """Waits as a request does, and gives the same result every time."""
+        seconds = Group.seconds(self.group, timeout)
+        note_call(self)
+        if not self.finished and not wait(self.group.engine, self, seconds):
+            raise self.group.still_pending(self, seconds)
+        self.collect()
+        if self.error is not None:  # delivering it has failed
+            raise self.error
+        return self.result
+
+    cpdef collect(self):
+        """Delivers the result of an operation that is over, or raises its error."""
+        self.check_outcome()
+        self.deliver_once(True)
+        self.release()
+
+    cdef int deliver_once(self, bint is_waiter) except -1:
+        if not self.collected:
+            was_claimed = self.claim()
+            try:
+                if not self.collected and self.state == DONE:
+                    self.result = self.deliver(is_waiter)
+                    self.collected = True
+            finally:
+                self.worker *= was_claimed
+        if self.fills_out:
+            self.group.engine.deferred.pop(self, None)
+
+    cdef bint claim(self) except -1:
+        """Waits until no other thread works on the operation. True if this one did already."""
+        thread = PyThread_get_thread_ident()
+        if self.worker == thread:
+            return True
+        while self.worker:
+            pause(self.group.engine, self.group.engine.progress, 0.004, 0.0001, False)
+            PyErr_CheckSignals()
+        self.worker = thread
+        return False
+
+    def alone(self, function, *arguments):
+        """Calls a function while no other thread works on the operation."""
+        was_claimed = self.claim()
+        try:
+            return function(*arguments)
+        finally:
+            self.worker *= was_claimed
+
+    cdef int fill_unasked(self) except -1:
+        """Fills `out` for a request that nobody waits for. After an error, `wait` tries again."""
+        # On a GPU, filling makes a stream wait. That is for the request's owner to time.
+        is_owned = self.handle is None or self.handle() is not None
+        if self.worker or (self.on_gpu and is_owned and not self.group.engine.filling):
+            return 0
+        try:
+            self.deliver_once(False)
+        except Exception as error:
+            leave_to_python(error)
+            self.group.engine.deferred.pop(self, None)
+
+    cpdef detach(self):
+        """Leaves the operation to whichever thread drives the engine, and gives its request."""
+        engine, request = self.group.engine, self.group.new_request(self)
+        if self.fills_out:
+            self.handle = PyWeakref_NewRef(request, None)
+        if self.state == TRANSFERRING:
+            poll(engine, self, False)  # a transport wakes nobody for a transfer not asked about
+        if self.state != POSTED and (self.state != DONE or self.fills_out):
+            Engine.wake(engine)
+        return request
+
+
+cdef inline Call note_call(Operation operation):
+    call = running_call()
+    call.engine, call.what = operation.group.engine, operation.name
+    return call
+
+
+cdef int end_operation(Engine engine, Operation operation, error) except -1:
+    if operation.state == POSTED:
+        return decline(engine, operation, FAILED, error)
+    if operation.state == NEW:
+        move(&operation.state, TRANSFERRING)
+    if not operation.finished:
+        finish(operation, DONE if error is None else FAILED, error)
+
+
+cdef class Content:
+    """What a send writes after its frame's head, if that is not a plain tree."""
+
+    cdef int write(self, Encoder encoder) except -1:
+        pass
+
+    cdef int read(self, Decoder decoder) except -1:
+        pass
+
+
+cdef class Packed(Content):
+    """A message that `commlib.trees` has taken apart."""
+    cdef public object layout, gpu_sizes
+    cdef public list scalars
+    cdef public object staging  # its arrays' host bytes may be read once these events are done
+
+    cdef int write(self, Encoder encoder) except -1:
+        encoder.is_outline, encoder.limit = True, VAST
+        encoder.outline(self.layout.tree, self.layout.leaves, self.scalars, self.layout.direct)
+
+    def frame(self):
+        """Gives the frame, and the host payloads that follow it."""
+        encoder = write_message(new_encoder(NULL, 0, VAST), self, 0, 0)
+        return encoder.spare, encoder.payloads or []
+
+
+cdef inline Encoder write_message(Encoder encoder, content, uint64_t group, uint64_t tag):
+    """Writes a frame, but for its length. If it has outgrown its buffer, it is in `spare`."""
+    cdef bint is_tree = not isinstance(content, Content), is_packed = isinstance(content, Packed)
+    (<Head*>encoder.take(HEAD))[0] = Head(0, MESSAGE if is_tree or is_packed else NOTE, 0, 0, 0, group, tag)
+    if is_tree:
+        encoder.tree(content, 0)
+        if encoder.payloads is not None and encoder.array_bytes > encoder.limit - encoder.size:
+            raise NotPlain  # Python judges the limit exactly
+    else:
+        (<Content>content).write(encoder)
+    if encoder.payloads is not None or is_packed:
+        write_payloads(encoder, (<Packed>content).gpu_sizes if is_packed else ())
+    if is_tree and encoder.size > encoder.limit:
+        raise NotPlain
+    if encoder.spare is not None:
+        (<Head*>encoder.start).length = encoder.size
+        encoder.written()
+    return encoder
+
+
+@cython.final
+cdef class Send(Operation):
+    cdef public object slot  # its GPU payloads
+    cdef public bint is_paced
+    cdef readonly list payloads  # those on the host
+    cdef readonly uint64_t serial
+    cdef readonly bint on_host, on_link  # whether each of those parts is still in flight
+    cdef Packed staged
+    cdef bytearray frame  # while it is queued
+    cdef Route route
+    cdef list transfers
+    cdef Py_ssize_t nbytes, index, offset
+    cdef int lane
+    cdef bint is_moving
+
+    cpdef start(self, obj):
+        """Starts a public call's send, and raises if it has failed already."""
+        note_call(self).send = self
+        self.submit(obj, self.group.engine.limit)
+        if self.error is not None:
+            raise self.error
+        if not self.finished:
+            self.group.check_failure()
+
+    cpdef submit(self, obj, Py_ssize_t limit):
+        self.group.engine.calls += 1
+        if not isinstance(obj, Content):
+            try:
+                if self.group.trace is None:
+                    self.write(obj, limit)
+                    return
+            except NotPlain:
+                pass
+            obj = self.group.pack(self, obj, limit)
+        if isinstance(obj, Packed) and (<Packed>obj).staging:
+            self.staged = obj
+            change(self.group.engine, <Change>submit, self, None)
+        else:
+            self.write(obj, VAST)
+
+    cdef int write(self, content, Py_ssize_t limit) except -1:
+        """Writes the frame straight into its route, if the send can start now."""
+        cdef Py_ssize_t room = 0
+        cdef char* frame = NULL
+        engine, peer = self.group.engine, self.peer
+        enter(engine)
+        try:
+            flow = peer.flow_of(self.tag)
+            if flow.backlog.first is None and flow.credit > 0 and peer.state == OPEN and not peer.unsent:
+                frame = peer.going.reserve(&room)
+            change(engine, <Change>submit, self, self.encode(new_encoder(frame, room, limit), content))
+        finally:
+            leave(engine)
+
+    cdef inline Encoder encode(self, Encoder encoder, content):
+        write_message(encoder, content, self.group.id, self.tag)
+        self.frame, self.payloads, self.nbytes = encoder.spare, encoder.payloads, encoder.array_bytes
+        (<Head*>encoder.start).flags |= PACED * self.is_paced
+        return encoder
+
+    cpdef bint advance(self, bint may_block) except -1:
+        staged = self.staged
+        if staged is not None and self.state == QUEUED and all([each.done() for each in staged.staging]):
+            change(self.group.engine, <Change>send_staged, self, None)
+        return self.finished
+
+    cpdef deliver(self, bint is_waiter):
+        if self.slot is not None and not self.blocking:
+            self.group.engine.gpu.finish_send(self.slot, self.group.choice if is_waiter else None)
+
+    cpdef release(self):
+        if not (self.on_host or self.on_link):
+            self.payloads = self.slot = self.layout = self.staged = None
+
+
+cdef int send_staged(Engine engine, Send send, _) except -1:
+    """Lets a queued send go, whose arrays have now come from the GPU."""
+    if send.staged is not None and send.state == QUEUED:
+        send.encode(new_encoder(NULL, 0, VAST), send.staged)
+        send.staged = None
+        engine.deferred.pop(send, None)
+        advance_flow(engine, send.peer, send.peer.flow_of(send.tag))
+
+
+@cython.final
+cdef class Receive(Operation):
+    """With no peer, it takes a message from any member, and gives (src, message)."""
+    cdef public object out, framework, device, streams, modes, avoid
+    cdef public bint needs_python  # whether `commlib.trees` must check and deliver the message
+    cdef public object destination, scalars  # its findings
+    cdef public bint wrote_out
+    cdef readonly Message message
+    cdef readonly bint from_any
+    cdef bint takes_note
+    cdef object value, room
+    cdef list buffers
+    cdef Py_ssize_t nbytes
+    cdef uint64_t order
+
+    cpdef start(self):
+        """Starts a public call's receive."""
+        note_call(self).receive = self
+        if self.group.trace is not None:
+            self.needs_python = True
+            self.group.begin_trace(self)
+        self.post()
+
+    cpdef post(self):
+        self.from_any = self.peer is None
+        self.group.engine.calls += 1
+        change(self.group.engine, <Change>post, self, None)
+
+    cpdef bint advance(self, bint may_block) except -1:
+        if self.state != MATCHED:
+            return self.finished
+        engine, message = self.group.engine, self.message
+        if engine.failure is not None and (message.parts or engine.is_torn):
+            return False  # but a whole message that came before the failure is still good
+        enter(engine)
+        try:
+            if self.state == MATCHED and self.message is message and self.check(message):
+                change(engine, <Change>accept, self, message)
+                return self.finished
+            message.keep()
+        finally:
+            leave(engine)
+        if self.state == MATCHED and self.message is message:
+            self.group.examine(self, message, may_block)
+        return self.finished
+
+    cdef bint check(self, Message message) except -1:
+        """True if the kernel can deliver the message by itself. It changes nothing of the user's."""
+        if self.takes_note:
+            self.nbytes = message.length - HEAD
+            return True
+        if self.needs_python or message.gpu_sizes:
+            return False
+        try:
+            decoder = message.decoder()
+            decoder.is_dry, decoder.modes = True, self.modes
+            if message.serial:
+                decoder.buffers = [] if message.buffers is None else message.buffers
+                # A backend cannot give up one peer, which could then write to `out` much later.
+                decoder.may_lend = message.route.is_shared or not self.group.engine.isolates
+            self.value = decoder.tree(ABSENT if self.out is None else self.out, 0)
+            decoder.finish()
+        except Exception as error:
+            leave_to_python(error)
+            self.needs_python, self.value = True, None
+            return False
+        self.buffers, self.nbytes = decoder.buffers, decoder.array_bytes
+        return True
+
+    def accept(self, Message message not None, destination, scalars, list buffers, room):
+        """Claims the message that Python has checked. Call it under the lock."""
+        if self.state == MATCHED and self.message is message:
+            self.destination, self.scalars, self.buffers, self.room = destination, scalars, buffers, room
+            self.nbytes = destination.layout.nbytes
+            change(self.group.engine, <Change>accept, self, message)
+
+    def decline(self, Message message not None, error):
+        """Ends the receive, with an error or as a probe, and leaves its message for the next one."""
+        change(self.group.engine, <Change>refuse_offer, self, (message, error))
+
+    def put_back(self, error):
+        """Undoes a receive whose result nobody has seen. Its payloads must not be landing in `out`."""
+        self.alone(self.group.engine.locked, put_back, self, error)
+
+    cpdef deliver(self, bint is_waiter):
+        if self.takes_note or self.message is None:
+            return None
+        if self.destination is not None:
+            value = self.group.deliver(self, is_waiter)
+        else:
+            value = self.value if self.out is None else self.fill()
+        return (Group.rank_of(self.group, self.peer.rank), value) if self.from_any else value
+
+    cdef object fill(self):
+        message, engine = self.message, self.group.engine
+        cdef bint is_borrowed = message.frame is None
+        self.wrote_out = True
+        if is_borrowed:
+            enter(engine)
+        try:
+            decoder = message.decoder()
+            decoder.buffers = message.buffers
+            decoder.tree(self.out, 0)
+        except (NotPlain, KeyError, IndexError):
+            decoder = None
+        finally:
+            if is_borrowed:
+                leave(engine)
+        if decoder is None:
+            return self.group.refuse_late(self, UsageError("out was changed while it was in use"))
+        note_changes(decoder.tensors)
+        return self.out
+
+    cpdef release(self):
+        self.message = self.value = self.destination = self.scalars = self.streams = self.out = None
+
+
+cdef int refuse_offer(Engine engine, Receive receive, tuple verdict) except -1:
+    if is_offered(engine, receive, verdict[0]):
+        decline(engine, receive, DONE if verdict[1] is None else FAILED, verdict[1])
+
+
+def put_back(Receive receive not None, error):
+    engine, message = receive.group.engine, receive.message
+    if engine.failure is None and message is not None and receive.state in (DONE, TRANSFERRING):
+        if message.buffers is not None and memoryview in map(type, message.buffers):
+            message.buffers = [
+                cnp.PyArray_NewCopy(cnp.PyArray_FROM_O(each), cnp.NPY_CORDER)
+                if type(each) is memoryview else each for each in message.buffers]
+            receive.wrote_out = True
+        change(engine, <Change>cancel_claim, receive, error)
+
+
+cdef int cancel_claim(Engine engine, Receive receive, error) except -1:
+    decline(engine, receive, CANCELLED, error)
+
+
+cdef class Group:
+    """A communicator's ranks, and the calls on them. `commlib.runtime.view` completes the class.
+
+    Outside a group's own arguments and errors, a rank is its number in the whole communicator.
+    The kernel writes `Group.check(group)`, as `group.check()` would first look for an override.
+    """
+    cdef readonly Engine engine
+    cdef readonly uint64_t id  # 0 for the whole communicator
+    cdef readonly tuple members
+    cdef readonly int rank, size
+    cdef public bint closed, has_chosen  # the latter once any thread has called `using`
+    cdef public object trace
+    cdef public Py_ssize_t messages_sent, messages_received, bytes_sent, bytes_received
+    cdef public double wait_seconds
+    cdef readonly list unreported  # lost peers that a receive from any rank has yet to raise
+    cdef readonly list tasks  # collectives that have started
+    cdef readonly Py_ssize_t collectives_started, collectives_finished
+    cdef readonly dict plans
+    cdef public Py_ssize_t piece_bytes  # of a reduction over messages; 0 if that is not its way
+    cdef dict places, contacts
+
+    def __init__(self, Engine engine not None, uint64_t id, tuple members not None):
+        self.engine, self.id, self.members, self.size = engine, id, members, len(members)
+        self.places = {member: place for place, member in enumerate(members)} if id else None
+        self.rank = self.rank_of(engine.rank)
+        self.unreported, self.tasks, self.plans, self.contacts = [], [], {}, {}
+
+    cpdef int rank_of(self, int member) except -1:
+        return member if self.places is None else self.places[member]
+
+    cdef inline int check_failure(self) except -1:
+        if self.engine.failure is not None:
+            self.engine.check(self)
+
+    cpdef check(self):
+        """Raises unless the group can be used."""
+        if self.closed:
+            raise UsageError("the communicator is closed")
+        self.check_failure()
+        if self.engine.gpu_in_use and self.engine.isolates:
+            self.engine.gpu.check_delivered()
+        if not self.engine.threaded:
+            self.engine.check_thread()
+
+    cpdef double seconds(self, timeout) except -1:
+        if timeout is None:
+            return self.engine.timeout
+        return timeout if is_seconds(timeout) else self.checked_seconds(timeout)
+
+    cpdef Peer peer(self, rank, name):
+        """Checks the communicator and the rank, and makes contact."""
+        Group.check(self)
+        cdef Peer peer = self.contacts.get(rank) if type(rank) is int else None
+        if peer is None:
+            rank = self.checked_rank(rank, name)
+            peer = self.contacts[rank] = self.engine.locked(self.engine.contact, self.members[rank])
+        return peer
+
+    cdef inline uint64_t user_tag(self, tag) except? 0:
+        cdef int overflow
+        number = PyLong_AsLongLongAndOverflow(tag, &overflow) if type(tag) is int else -1
+        return number if 0 <= number <= MAX_TAG else <uint64_t>self.checked_tag(tag)
+
+    cpdef Send new_send(self, name, dst, tag, bint blocking):
+        cdef Send send = Send.__new__(Send)
+        send.group, send.name, send.blocking = self, name, blocking
+        send.peer, send.tag = Group.peer(self, dst, "dst"), self.user_tag(tag)
+        return send
+
+    cpdef Receive new_receive(self, name, src, tag, out, framework, device, bint blocking):
+        cdef Receive receive = Receive.__new__(Receive)
+        receive.group, receive.name, receive.blocking, receive.out = self, name, blocking, out
+        if src is not ANYONE:
+            receive.peer = Group.peer(self, src, "src")
+        else:  # only a peer in contact is noticed if it dies
+            Group.check(self)
+            for rank in range(self.size if len(self.contacts) < self.size else 0):
+                self.peer(rank, "rank")
+        receive.tag = self.user_tag(tag)
+        if framework is not None or device is not None:
+            self.set_options(receive, framework, device)
+        if not blocking:
+            receive.fills_out = out is not None
+            if "torch" in IMPORTED or "jax" in IMPORTED:
+                receive.modes = modes.current()
+        if Group.may_use_gpu(self):
+            self.note_streams(receive, name)
+        return receive
+
+    cpdef bint may_use_gpu(self) except -1:
+        if self.has_chosen or ("torch" in IMPORTED and "torch" not in HOST_ONLY):
+            return True
+        return "cupy" in IMPORTED and "cupy" not in HOST_ONLY
+
+    def send(self, obj, dst, tag, timeout):
+        seconds = Group.seconds(self, timeout)
+        send = Group.new_send(self, "send", dst, tag, True)
+        send.start(obj)
+        if send.state != DONE:
+            send.complete(seconds)
+
+    def isend(self, obj, dst, tag):
+        send = Group.new_send(self, "isend", dst, tag, False)
+        send.start(obj)
+        return send.detach()
+
+    def recv(self, name, src, tag, out, framework, device, timeout):
+        seconds = Group.seconds(self, timeout)
+        receive = Group.new_receive(self, name, src, tag, out, framework, device, True)
+        receive.start()
+        return receive.complete(seconds)
+
+    def irecv(self, name, src, tag, out, framework, device):
+        receive = Group.new_receive(self, name, src, tag, out, framework, device, False)
+        receive.start()
+        receive.advance(not self.engine.threaded)
+        self.check_failure()
+        return receive.detach()
+
+    def all_reduce(self, otherwise, obj, op, out, check, name, timeout):
+        """Reduces a plain tree that has a plan. Any other goes to `otherwise`, which makes one."""
+        Group.check(self)
+        cdef bint is_valid = (name is None or type(name) is str) and (timeout is None or is_seconds(timeout))
+        reduction = plain_reduction(self, obj, op, out, check) if is_valid else None
+        if reduction is None:
+            return otherwise(self, obj, op, out, check, name, timeout)
+        cdef Task task = Task.__new__(Task)
+        task.begin(self, "all_reduce", reduction, True, name)
+        return task.run(Group.seconds(self, timeout))
+
+
+cdef inline bint is_seconds(timeout) except -1:
+    return (type(timeout) is float or type(timeout) is int) and <double>timeout >= 0
+
+
+ANY_RANK = object()  # as a receive's source
+cdef object ANYONE = ANY_RANK

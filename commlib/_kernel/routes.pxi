@@ -1,0 +1,379 @@
+# The two ways to a peer: the backend, and a ring in shared memory. A frame is written in the
+# route's own buffer between `reserve` and `commit`, and read there between `peek` and `release`.
+
+cdef enum:
+    FRAME_BYTES = 256 << 10  # the longest frame on a backend
+    MAX_TRANSFER = 1 << 30
+    LINE = 64
+    RING = 384 << 10
+    RECORD = 128 << 10  # the longest frame in a ring. It may run on past the end, and never wraps.
+    RECORDS_AT = 4096  # a ring's words come first, in groups that share no cache line
+    AHEAD = 2 << 10  # bytes that are prefetched at a time
+    RINGS = 0  # a bell's words
+    SLEEPERS = 16
+
+RING_BYTES = RECORDS_AT + RING + RECORD
+
+
+cdef class Route:
+    cdef Engine engine
+    cdef Peer peer
+    cdef readonly bint is_shared
+    cdef Py_ssize_t longest
+    cdef readonly list outgoing, incoming  # the sends and messages whose payloads are moving
+
+    def __cinit__(self):
+        self.outgoing, self.incoming = [], []
+
+    cdef inline void note_movement(self) noexcept:
+        self.peer.moved_at = self.engine.now()
+        self.engine.progress += 1
+
+    cdef char* reserve(self, Py_ssize_t* room) except NULL:
+        """Says where the next frame can be written, and how long it may be. Promises nothing."""
+
+    cdef int commit(self, Py_ssize_t size) except -1:
+        """Sends what was written there, after putting `size` in its first word."""
+
+    cdef Py_ssize_t peek(self, char** frame, int polls) except -1:
+        """Finds the next frame, which stays valid until `release`. Gives its size, or 0."""
+
+    cdef void release(self) noexcept:
+        pass
+
+    cdef int send_payloads(self, Send send) except -1:
+        """Starts to move a send's host payloads."""
+
+    cdef int receive_payloads(self, Message message) except -1:
+        """Starts to move a message's host payloads into its buffers."""
+
+    cdef int tend(self, bint is_hurried) except -1:
+        """Moves payloads on, and lets go of what has been sent."""
+
+
+@cython.final
+cdef class BackendRoute(Route):
+    """Transfers by a `P2PBackend`."""
+    cdef bytearray outbox
+    cdef object inbox, arrival  # the receive of the next frame
+    cdef list sending  # the transfers of frames, and their sizes
+    cdef Py_ssize_t sending_bytes
+    cdef list pulled  # the sends that wait for their turn on the pull lane
+
+    cdef char* reserve(self, Py_ssize_t* room) except NULL:
+        if self.outbox is None:
+            self.outbox = new_bytearray(FRAME_BYTES)
+        # Where asking about a send wakes a thread, it pays to ask about many at once.
+        if len(self.sending) > 16 or self.sending_bytes > FRAME_BYTES:
+            self.reap()
+        room[0] = FRAME_BYTES if self.sending_bytes < 2 * WINDOW else 0
+        return PyByteArray_AS_STRING(self.outbox)
+
+    cdef int commit(self, Py_ssize_t size) except -1:
+        (<Head*>PyByteArray_AS_STRING(self.outbox)).length = size
+        frame = new_bytearray(size)
+        copy(PyByteArray_AS_STRING(frame), PyByteArray_AS_STRING(self.outbox), size)
+        self.send_bytes(frame, FRAME_LANE)
+
+    cdef int send_bytes(self, data, int lane) except -1:
+        transfer = start_transfer(self.engine, self.engine.isend, data, self.peer.rank, lane)
+        self.sending.append((transfer, len(data)))
+        self.sending_bytes += len(data)
+
+    cdef int reap(self) except -1:
+        while self.sending and has_ended(self.engine, self.sending[0][0], self.peer.rank, 1):
+            self.sending_bytes -= self.sending.pop(0)[1]
+
+    cdef Py_ssize_t peek(self, char** frame, int polls) except -1:
+        engine = self.engine
+        if self.inbox is None:
+            self.inbox = memoryview(new_bytearray(FRAME_BYTES))
+        if self.arrival is None:
+            self.arrival = start_transfer(engine, engine.irecv, self.inbox, self.peer.rank, FRAME_LANE)
+        if self.sending and not engine.wakes:
+            self.reap()
+        if not has_ended(engine, self.arrival, self.peer.rank, polls):
+            return 0
+        self.arrival, frame[0] = None, <char*>PyMemoryView_GET_BUFFER(self.inbox).buf
+        return checked_length((<Head*>frame[0]).length, FRAME_BYTES)
+
+    cdef list start_transfers(self, function, list buffers, int lane):
+        cdef Py_ssize_t nbytes, at
+        engine, transfers = self.engine, []
+        for buffer in buffers:
+            data, at = start_of(buffer, &nbytes), 0
+            # Some transports move data only while both sides poll, at 0.5 GB/s or better.
+            engine.busy_until = max(engine.busy_until, engine.now()) + nbytes / 5e8
+            while at < nbytes:
+                piece = window(data + at, min(nbytes - at, MAX_TRANSFER), buffer, True)
+                transfers.append(start_transfer(engine, function, piece, self.peer.rank, lane))
+                at += MAX_TRANSFER
+        return transfers[::-1]
+
+    cdef bint have_ended(self, list transfers, int polls) except -1:
+        while transfers and has_ended(self.engine, transfers[-1], self.peer.rank, polls):
+            transfers.pop()
+            self.note_movement()
+        return not transfers
+
+    cdef int send_payloads(self, Send send) except -1:
+        if send.lane == PULL_LANE and not send.is_moving:
+            send.is_moving = True
+            self.pulled.append(send)
+            if len(self.pulled) > 1:
+                return 0
+        send.is_moving = True
+        send.transfers = self.start_transfers(self.engine.isend, send.payloads, send.lane)
+        self.outgoing.append(send)
+
+    cdef int receive_payloads(self, Message message) except -1:
+        message.transfers = self.start_transfers(self.engine.irecv, message.buffers, message.lane)
+        self.incoming.append(message)
+        keep_polling(self.engine, self.peer)  # which may have ended, if the two have parted
+        if message.lane == PULL_LANE:
+            signal(self.engine, self.peer, PULL, message.serial)
+        else:
+            self.peer.finished_lanes |= 1 << message.lane - FIRST_OWN_LANE
+            if (<object>self.peer.finished_lanes).bit_count() >= OWN_LANES // 2:
+                signal(self.engine, self.peer, CREDIT, 0)
+
+    cdef int tend(self, bint is_hurried) except -1:
+        cdef Send send
+        cdef Message message
+        engine = self.engine
+        if self.sending and not is_hurried:
+            self.reap()
+        if engine.failure is not None or not (self.outgoing or self.incoming):
+            return 0
+        polls = 16 if is_hurried and len(self.outgoing) + len(self.incoming) == 1 else 1
+        for send in self.outgoing[:]:  # these end in any order
+            if self.have_ended(send.transfers, polls):
+                self.outgoing.remove(send)
+                signal(engine, self.peer, SEAL, send.serial)
+                part_sent(engine, send, True)
+                if send.lane == PULL_LANE:
+                    del self.pulled[0]
+                    if self.pulled:
+                        self.send_payloads(self.pulled[0])
+        while self.incoming:  # these end without this rank's help
+            message = self.incoming[0]
+            if not (self.have_ended(message.transfers, polls) and message.is_sealed):
+                break
+            del self.incoming[0]
+            part_received(engine, message)
+
+
+cdef inline Py_ssize_t checked_length(uint64_t length, uint64_t longest) except -1:
+    if not HEAD <= length <= longest:
+        raise ProtocolError("a frame is too short or too long")
+    return length
+
+
+cdef object start_transfer(Engine engine, function, buffer, int rank, int lane):
+    """Calls the backend's `isend` or `irecv`. If that fails, gives a transfer that never ends."""
+    try:
+        if engine.is_restartable:
+            return repeat(engine, function, (buffer, rank, lane))
+        return function(buffer, rank, lane)
+    except Exception as error:
+        note_fault(engine, rank, error)
+        return ABSENT
+
+
+cdef bint has_ended(Engine engine, transfer, int rank, int polls) except -1:
+    if transfer is ABSENT:
+        return False
+    try:
+        done = transfer.done
+        for _ in range(polls):
+            if repeat(engine, done, ()):
+                return True
+    except Exception as error:
+        note_fault(engine, rank, error)
+    return False
+
+
+cdef int note_fault(Engine engine, int rank, error) except -1:
+    """Has `commlib.peers` deal with a transport's error, once the present change is over."""
+    cdef Peer peer = None if rank < 0 else engine.peer(rank)
+    fault = TransportError(error)  # which raises a signal handler's exception again
+    if peer is None or not peer.is_faulty:
+        engine.faults.append((peer, fault))
+    if peer is not None:
+        peer.is_faulty = True
+
+
+@cython.final
+cdef class Region:
+    """A mapped part of a file, or private memory if the descriptor is -1."""
+    cdef char* data
+    cdef Py_ssize_t size
+
+    def __cinit__(self, int descriptor, long long offset, Py_ssize_t size):
+        flags = MAP_PRIVATE | MAP_ANON if descriptor < 0 else MAP_SHARED
+        data = mmap(NULL, size, PROT_READ | PROT_WRITE, flags, descriptor, offset)
+        if data == MAP_FAILED:
+            PyErr_SetFromErrno(OSError)
+        self.data, self.size = <char*>data, size
+
+    def __dealloc__(self):
+        if self.size:
+            munmap(self.data, self.size)
+
+    def memory(self):
+        return window(self.data, self.size, self, True)
+
+
+def new_file(bytes name not None):
+    """Gives the descriptor of an empty file in memory, which nobody can shrink."""
+    descriptor = open_nameless(name)
+    if descriptor < 0:
+        PyErr_SetFromErrno(OSError)
+    return descriptor
+
+
+cdef inline void ring_bell(Region bell) noexcept:
+    """Wakes a process's threads. That costs a system call only while one of them sleeps."""
+    words = <uint64_t*>bell.data
+    fence()
+    if load_word(words + SLEEPERS):
+        add_word(words + RINGS, 1)
+        wake_all(words + RINGS)
+
+
+@cython.final
+cdef class Ring(Route):
+    """Frames in shared memory, each starting on a cache line.
+
+    The reader polls the next frame's own length, which the writer stores last. So a process that
+    stops in mid-frame has shown nothing of it. The first word counts the bytes that have been read.
+    """
+    cdef Region going, coming, bell
+    cdef uint64_t written, freed, read
+    cdef Py_ssize_t last_size, owned  # of the last frame; of the next one's lines
+    cdef readonly Neighbour neighbour  # None in a rank's ring to itself
+
+    def __init__(self, Region going not None, Region coming not None, Region bell, Neighbour neighbour):
+        if min(going.size, coming.size) < RING_BYTES or (bell is not None and bell.size < 4096):
+            raise ValueError("a region is too small for a ring")
+        self.going, self.coming, self.bell, self.neighbour = going, coming, bell, neighbour
+        self.is_shared, self.longest = True, RECORD
+        if neighbour is not None:
+            neighbour.going, neighbour.coming = <Claims*>(going.data + 256), <Claims*>(coming.data + 256)
+
+    cdef inline char* record(self, Region region, uint64_t position) noexcept:
+        return region.data + RECORDS_AT + position % RING
+
+    cdef char* reserve(self, Py_ssize_t* room) except NULL:
+        if self.written - self.freed > RING - RECORD - LINE:
+            self.freed = load_word(<uint64_t*>self.going.data) & -LINE
+        cdef uint64_t used = self.written - self.freed
+        room[0] = 0 if used >= RING else min(RECORD, RING - <Py_ssize_t>used - LINE)
+        return self.record(self.going, self.written)
+
+    cdef int commit(self, Py_ssize_t size) except -1:
+        length = <uint64_t*>self.record(self.going, self.written)
+        self.last_size, self.owned = size + LINE - 1 & -LINE, LINE
+        self.written += self.last_size
+        (<uint64_t*>self.record(self.going, self.written))[0] = 0
+        store_word(length, size)
+        if self.bell is not None:
+            ring_bell(self.bell)
+
+    cdef inline bint has_frame(self) noexcept:
+        return load_word(<uint64_t*>self.record(self.coming, self.read)) != 0
+
+    cdef Py_ssize_t peek(self, char** frame, int polls) except -1:
+        cdef uint64_t size
+        cdef Py_ssize_t start
+        frame[0] = self.record(self.coming, self.read)
+        for _ in range(4 * polls - 3):
+            size = load_word(<uint64_t*>frame[0])
+            if size:
+                checked_length(size, RECORD)
+                prefetch_to_read(frame[0] + LINE, frame[0] + min(size, AHEAD))
+                self.read += size + LINE - 1 & -LINE
+                return size
+            # Meanwhile, take the lines of the next outgoing frame from its reader's cache.
+            following, start = self.record(self.going, self.written), self.owned
+            self.owned = min(start + AHEAD, self.last_size)
+            prefetch_to_write(following + start, following + self.owned)
+            relax()
+        return 0
+
+    cdef void release(self) noexcept:
+        store_word(<uint64_t*>self.coming.data, self.read)
+
+    cdef int send_payloads(self, Send send) except -1:
+        send.is_moving = True
+        self.outgoing.append(send)
+
+    cdef int receive_payloads(self, Message message) except -1:
+        self.incoming.append(message)
+
+    cdef int tend(self, bint is_hurried) except -1:
+        if self.engine.failure is None:
+            if self.incoming:
+                copy_in(self)
+            elif self.peer.sending and self.neighbour is not None:
+                copy_out(self)
+            if self.outgoing and not self.peer.unsent:
+                stream_out(self)
+        if self.neighbour is not None and has_gone(self):
+            note_fault(self.engine, self.peer.rank, ConnectionError("it has left the shared memory"))
+
+
+cdef int signal(Engine engine, Peer peer, Kind kind, uint64_t value, uint64_t group=0, uint64_t tag=0) except -1:
+    """Sends a frame of the kernel's own, which needs no credit."""
+    if peer.state == OPEN:
+        frame = new_bytearray(SIGNAL)
+        head = <Head*>PyByteArray_AS_STRING(frame)
+        (<Signal*>head)[0] = Signal(Head(SIGNAL, kind, 0, 0, 0, group, tag), value)
+        repay(peer, peer.flow_of(tag), head)
+        write_frame(engine, peer, frame)
+
+
+cdef int write_frame(Engine engine, Peer peer, bytearray frame) except -1:
+    """Sends a frame that was written outside its route, as soon as there is room."""
+    peer.unsent.append(frame)
+    flush(engine, peer)
+    if peer.unsent:
+        engine.wake()
+
+
+cdef int flush(Engine engine, Peer peer) except -1:
+    """Writes the frames that wait for room. One that is too long for the route goes in pieces."""
+    cdef Py_ssize_t room, size, nbytes
+    while peer.unsent:
+        route, frame = peer.going, PyByteArray_AS_STRING(peer.unsent[0])
+        into, size = route.reserve(&room), len(peer.unsent[0])
+        nbytes = size if size <= route.longest else min(size - peer.unsent_at, route.longest - SIGNAL)
+        if nbytes + SIGNAL * (size > route.longest) > room:
+            return 0
+        if size <= route.longest:
+            copy(into + 8, frame + 8, size - 8)
+            route.commit(size)
+        else:
+            write_piece(route, into, LONG, (<Head*>frame).tag, size, frame + peer.unsent_at, nbytes)
+        engine.progress += 1
+        peer.unsent_at += nbytes
+        if peer.unsent_at == size:
+            del peer.unsent[0]
+            peer.unsent_at = 0
+    if peer.going is peer.backend and peer.attached and peer.ring is not None and peer.state == OPEN:
+        switch_to_ring(engine, peer)
+
+
+cdef int write_piece(Route route, char* into, Kind kind, uint64_t tag, uint64_t value,
+                     char* data, Py_ssize_t nbytes) except -1:
+    (<Signal*>into)[0] = Signal(Head(0, kind, 0, 0, 0, 0, tag), value)
+    copy(into + SIGNAL, data, nbytes)
+    route.commit(SIGNAL + nbytes)
+
+
+cdef int switch_to_ring(Engine engine, Peer peer) except -1:
+    """Sends the last frame on the backend, once both ranks have mapped the other's memory."""
+    cdef Py_ssize_t room
+    into = peer.backend.reserve(&room)
+    write_piece(peer.backend, into, SWITCH, 0, 0, NULL, 0)
+    peer.going = peer.ring

@@ -1,0 +1,255 @@
+# A collective's *task*, and the *agreement* that opens each one.
+#
+# A task's steps are a generator that yields lists of the operations that it waits for, and is sent
+# their results. So any thread can advance it. A group's tasks run one after another.
+
+cdef Py_ssize_t OPEN_ENDED = <Py_ssize_t>1 << 62  # see `commlib.peers.gpu_order`
+
+
+cdef class Task(Operation):
+    cdef readonly object collective, label  # the user's name for the call, which the ranks share
+    cdef readonly int rank, size
+    cdef readonly Py_ssize_t number, horizon
+    cdef readonly list waiting
+    cdef readonly list started  # its operations, where a failure may leave the engine working
+    cdef public object abandoned  # an error to end with, once all of those have ended
+    cdef object steps, modes
+    cdef Py_ssize_t unfinished  # the first in `waiting` that may still be
+
+    def __init__(self, Group group not None, name, collective, bint blocking, label):
+        self.begin(group, name, collective, blocking, label)
+
+    cdef int begin(self, Group group, name, collective, bint blocking, label) except -1:
+        self.group, self.name, self.blocking, self.label = group, name, blocking, label
+        self.rank, self.size, self.number = group.rank, group.size, group.collectives_started
+        self.tag, self.horizon = <uint64_t>MAX_TAG + 1 + self.number % MAX_TAG, OPEN_ENDED
+        self.collective, self.steps = collective, collective.exchange(self)
+        self.modes = None if blocking else modes.current()
+        self.started = [] if group.engine.isolates else None
+        # The peers cannot tell whether an interrupted call will be made again, or skipped.
+        note_call(self).is_critical = True
+        move(&self.state, TRANSFERRING)
+        if group.trace is not None:
+            group.begin_trace(self)
+        group.collectives_started += 1
+        group.tasks.append(self)
+
+    cpdef Operation noted(self, Operation operation):
+        if self.started is not None:
+            if len(self.started) % 64 == 63:
+                self.started = [each for each in self.started if not each.finished]
+            self.started.append(operation)
+        return operation
+
+    cpdef Peer peer_at(self, int rank):
+        return Group.peer(self.group, (rank % self.size + self.size) % self.size, "rank")
+
+    cdef Send send_note(self, Content content, int dst):
+        cdef Send send = Send.__new__(Send)
+        send.group, send.name, send.tag, send.peer = self.group, self.name, self.tag, self.peer_at(dst)
+        send.write(content, VAST)
+        self.noted(send)
+        return send
+
+    cdef Receive receive_note(self, int src):
+        cdef Receive receive = Receive.__new__(Receive)
+        receive.group, receive.name, receive.tag = self.group, self.name, self.tag
+        receive.peer, receive.blocking, receive.takes_note = self.peer_at(src), True, True
+        receive.post()
+        self.noted(receive)
+        return receive
+
+    cdef int read_note(self, Content content, Receive receive) except -1:
+        """Reads a note where it has arrived, which may be in its route."""
+        engine, message = self.group.engine, receive.message
+        enter(engine)
+        try:
+            if not message.is_note:
+                raise ProtocolError("a rank sent arrays where a collective's own bytes were due")
+            content.read(new_decoder(message.data, HEAD, message.length))
+            receive.message = None
+        finally:
+            leave(engine)
+
+    cdef Operation awaited(self):
+        if self.waiting is not None and self.unfinished < len(self.waiting):
+            return <Operation>self.waiting[self.unfinished]
+        return self
+
+    cpdef bint advance(self, bint may_block) except -1:
+        """Resumes the steps as far as they can go."""
+        group = self.group
+        if self.finished or self.worker:
+            return self.finished
+        self.worker = PyThread_get_thread_ident()
+        try:
+            while not self.finished and group.tasks[0] is self and self.can_resume():
+                try:
+                    self.resume()
+                except BaseException as error:
+                    group.fail_task(self, error)
+        finally:
+            self.worker = 0
+        return self.finished
+
+    cdef bint can_resume(self) except -1:
+        cdef Operation operation
+        engine = self.group.engine
+        if self.abandoned is not None:
+            return engine.failure is None and all([each.finished for each in self.started])
+        while self.waiting is not None and self.unfinished < len(self.waiting):
+            operation = self.waiting[self.unfinished]
+            if not operation.advance(True):
+                return engine.failure is None and self.obstacle() is not None
+            if operation.error is not None:
+                break
+            self.unfinished += 1
+        return engine.failure is None
+
+    cdef inline object obstacle(self):
+        """Gives the error if a member has left or given up, even one that is not awaited."""
+        engine = self.group.engine
+        if engine.gone or engine.notices or engine.broken:
+            return self.group.obstacle(self)
+
+    cpdef result_of(self, Operation operation):
+        if not operation.finished and (error := self.obstacle()) is not None:
+            raise error
+        operation.check_outcome()
+        return operation.deliver(False)
+
+    cdef int resume(self) except -1:
+        cdef PyObject* yielded
+        results = None
+        if self.abandoned is not None:
+            return self.conclude(self.abandoned, False)
+        if self.waiting is not None:
+            results = [self.result_of(each) for each in self.waiting]
+        elif self.group.engine.broken and (error := self.obstacle()) is not None:
+            raise error
+        goes_on = PyIter_Send(self.steps, results, &yielded)
+        waiting = <object>yielded
+        Py_DECREF(waiting)
+        if goes_on:
+            self.waiting, self.unfinished = waiting, 0
+        else:
+            self.conclude(None, True)
+
+    cpdef int conclude(self, error, bint is_in_step) except -1:
+        """Ends the task. If the ranks are not in step, it is not counted, so that none waits."""
+        del self.group.tasks[0]
+        self.group.collectives_finished += is_in_step
+        self.waiting = self.steps = None
+        change(self.group.engine, <Change>end_operation, self, error)
+
+    cpdef deliver(self, bint is_waiter):
+        if self.modes is None:
+            return self.collective.finish(is_waiter)
+        try:
+            return modes.within(self.modes, self.collective.finish, is_waiter)
+        except BaseException as error:
+            if is_interrupt(error):  # finishing cannot be done twice
+                self.group.engine.break_off(self.name, error)
+                raise
+            self.error = error  # for `wait`; no other rank depends on this one any more
+
+    cpdef run(self, double seconds):
+        """Blocks until the collective is over. A timeout leaves the ranks out of step for good."""
+        if not wait(self.group.engine, self, seconds):
+            self.group.time_out(self, seconds)
+        try:
+            self.check_outcome()
+            return self.deliver(False)
+        except Exception as error:
+            if not is_interrupt(error):
+                running_call().in_step = error
+            raise
+
+
+@cython.final
+cdef class Agreement(Content):
+    """The round that opens every collective: do all ranks mean the same thing?
+
+    It is a dissemination barrier, so each rank sends ceil(log2 P) messages whichever collective it
+    is in. Ranks can attach a note, which reaches everyone, and letters, which each reach one rank.
+    """
+    cdef Task task
+    cdef object signature
+    cdef bytes digest  # empty once any two ranks are known to differ
+    cdef dict notes
+    cdef list mail  # (source, destination, bytes)
+    cdef Py_ssize_t distance, horizon
+
+    def __init__(self, Task task not None, signature, note, letters):
+        """With no signature, nothing is compared."""
+        self.set_up(task, signature, None if note is None else bytes(note))
+        if letters:
+            self.mail = [(task.rank, dst, bytes(letter)) for dst, letter in letters.items()]
+
+    cdef int set_up(self, Task task, signature, bytes note) except -1:
+        engine = task.group.engine
+        self.task, self.signature, self.distance = task, signature, 1
+        self.digest = b"" if signature is None else signature.digest
+        if signature is not None and task.label is not None:
+            self.digest += b"=" + task.label.encode("utf-8", "surrogatepass")
+        self.notes = {} if note is None else {task.rank: note}
+        self.horizon = engine.gpu_order.horizon() if engine.gpu_in_use else 0
+
+    cdef int write(self, Encoder encoder) except -1:
+        cdef Py_ssize_t rank = self.task.rank, size = self.task.size, src, dst
+        cdef bytes text
+        encoder.node(BYTES, len(self.digest), self.digest)
+        encoder.number(self.horizon)
+        for src, text in self.notes.items():
+            if (rank - src + size) % size < size - self.distance:  # else the peer has it already
+                encoder.number(2 * src)
+                encoder.node(BYTES, len(text), text)
+        mail, self.mail = self.mail, None
+        for src, dst, text in mail or ():
+            # A letter moves in the rounds whose distances add up to its way.
+            if (dst - rank + size) % size & self.distance:
+                encoder.number(2 * (src * size + dst) + 1)
+                encoder.node(BYTES, len(text), text)
+            else:
+                self.keep_letter(src, dst, text)
+        encoder.array_bytes = encoder.size - HEAD
+
+    cdef int keep_letter(self, Py_ssize_t src, Py_ssize_t dst, bytes text) except -1:
+        if self.mail is None:
+            self.mail = []
+        self.mail.append((src, dst, text))
+
+    cdef int read(self, Decoder decoder) except -1:
+        cdef Py_ssize_t size = self.task.size
+        decoder.byte()
+        length = decoder.number()
+        digest = decoder.take(length)
+        if length != len(self.digest) or memcmp(digest, <char*>self.digest, length):
+            self.digest = b""
+        self.horizon = max(self.horizon, decoder.number())
+        while decoder.at < decoder.end:
+            number = decoder.number()
+            if decoder.byte() != BYTES or number >> 1 >= (size * size if number & 1 else size):
+                raise ProtocolError("a collective's message cannot be read")
+            if number & 1:
+                self.keep_letter(number // 2 // size, number // 2 % size, decoder.scalar(BYTES))
+            else:
+                self.notes[number >> 1] = decoder.scalar(BYTES)
+
+    def rounds(self):
+        """Gives everyone's notes. If signatures differ, all raise, and show who passed what."""
+        task = self.task
+        while self.distance < task.size:
+            send = task.send_note(self, task.rank + self.distance)
+            receive = task.receive_note(task.rank - self.distance)
+            yield [receive, send]
+            task.read_note(self, receive)
+            self.distance *= 2
+        task.horizon = self.horizon
+        if self.signature is not None and not self.digest:
+            yield from self.signature.explain(task)
+        return self.notes
+
+    def letters(self):
+        """Gives the letters to this rank, by their senders."""
+        return {src: letter for src, _, letter in self.mail or ()}

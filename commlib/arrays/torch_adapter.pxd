@@ -1,1 +1,0 @@
-# Compiled, with no C types.

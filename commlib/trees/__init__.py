@@ -1,0 +1,1 @@
+"""Trees that the kernel cannot read or fill by itself: users' classes, `out` and adapters."""
