@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 
 import pytest
 
-from commlib.core.election import Election
+from commlib.peers.election import Election
 
 TIMEOUT = 8
 

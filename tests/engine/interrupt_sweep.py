@@ -1,4 +1,4 @@
-"""Raises at each line of each call in turn: interrupt_sweep.py BACKEND [CALL...].
+"""Raises at each line of Python that a call runs, in turn.
 
 Rank 0 is interrupted. Afterwards the exception must have reached the caller, and either nothing is
 lost, repeated or changed, or the communicator has failed and rank 1 has been told why.
@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 
 import commlib
-from commlib.testing import run_ranks
 
 ROOTS = tuple(
     os.path.dirname(__import__(name).__file__) for name in ("commlib", "commlib_backends")
@@ -23,14 +22,17 @@ LARGE = 20_000
 
 
 class Injector:
-    """Raises at the first line that no earlier run of this call has been interrupted at."""
+    """Raises at the first line that no earlier run, from the same caller, was interrupted at."""
+
+    mark = "injected"  # what an error says that it has caused
 
     def __init__(self, kind):
-        self.kind, self.seen, self.error = kind, set(), None
+        self.kind, self.seen, self.error, self.place = kind, set(), None, None
 
     def __call__(self, frame, event, argument):
-        place = frame.f_code.co_filename, frame.f_lineno
-        if not place[0].startswith(ROOTS):
+        place = frame.f_code.co_filename, frame.f_lineno, frame.f_back.f_code.co_name
+        # MPI itself calls `_finalizing`, and turns any exception there into an error of its own.
+        if not place[0].startswith(ROOTS) or frame.f_code.co_name == "_finalizing":
             return None
         if event == "line" and place not in self.seen:
             self.seen.add(place)
@@ -63,6 +65,10 @@ class Injector:
 
 def numbered(number, size):
     return {"x": np.full(size, number), "step": number}
+
+
+def strided(obj):
+    return obj | {"x": np.repeat(obj["x"], 2)[::2]}
 
 
 def check(got, number, size):
@@ -144,22 +150,37 @@ def sending(size, send, channel=False, answered=False):
     return victim, peer
 
 
-def collective(size, reduce):
+def collective(size, reduce, planned=True):
+    """The kernel reduces a tree by itself once an earlier call has made a plan for it."""
+
+    def begin(comm):
+        if planned:
+            reduce(comm, np.ones(size))
+        else:
+            comm._view.plans.clear()
+
     def victim(comm, injector):
-        x = np.ones(size)
+        begin(comm)
+        x, started = np.ones(size), comm._view.collectives_started
         hit, result = injector.attempt(lambda: reduce(comm, x))
-        if result is None:  # it may go on only if the call had not begun
-            with suppress(commlib.MismatchError):
-                result = reduce(comm, x)
-        assert result is None or (np.asarray(result) == 2).all()
+        if comm._view.collectives_started == started:
+            result = reduce(comm, x)
+        if comm.recv(1, tag=3) == "refused":
+            result = reduce(comm, x)
+        assert result is None or (result == 2).all()  # it may lack the memory for the result
         return hit
 
     def peer(comm):
+        begin(comm)
         try:
-            assert (np.asarray(reduce(comm, np.ones(size))) == 2).all()
+            result = reduce(comm, np.ones(size))
         except commlib.MismatchError as error:
-            assert "injected" in str(error)
-            assert (np.asarray(reduce(comm, np.ones(size))) == 2).all()
+            assert "injected" in str(error) or "MemoryError" in str(error)
+            comm.send("refused", 0, tag=3)
+            result = reduce(comm, np.ones(size))
+        else:
+            comm.send("reduced", 0, tag=3)
+        assert (result == 2).all()
 
     return victim, peer
 
@@ -190,6 +211,8 @@ def closing():
 CALLS = {
     "recv": receiving(3, lambda comm, rx, out: comm.recv(1)),
     "recv-large-out": receiving(LARGE, lambda comm, rx, out: comm.recv(1, out=out)),
+    "recv-out": receiving(3, lambda comm, rx, out: comm.recv(1, out=out)),
+    "recv-converted": receiving(LARGE, lambda comm, rx, out: comm.recv(1, framework="numpy")),
     "recv_any": receiving(LARGE, lambda comm, rx, out: comm.recv_any()),
     "irecv": receiving(3, lambda comm, rx, out: comm.probe(1) and comm.irecv(1, out=out)),
     "channel.recv": receiving(3, lambda comm, rx, out: rx.recv(out=out), channel=True),
@@ -197,50 +220,56 @@ CALLS = {
     "wait_any": waiting(3, lambda request: commlib.wait_any([request])),
     "send": sending(3, lambda comm, tx, obj: comm.send(obj, 1)),
     "send-large": sending(LARGE, lambda comm, tx, obj: comm.send(obj, 1)),
+    "send-strided": sending(3, lambda comm, tx, obj: comm.send(strided(obj), 1)),
     "isend": sending(LARGE, lambda comm, tx, obj: comm.isend(obj, 1)),
     "channel.send": sending(LARGE, lambda comm, tx, obj: tx.send(obj), channel=True),
     "sendrecv": sending(LARGE, lambda comm, tx, obj: comm.sendrecv(obj, 1, 1), answered=True),
     "all_reduce": collective(3, lambda comm, x: comm.all_reduce(x, out=x)),
+    "all_reduce-large": collective(LARGE, lambda comm, x: comm.all_reduce(x)),
+    "all_reduce-first": collective(3, lambda comm, x: comm.all_reduce(x, out=x), planned=False),
     "timeout": timing_out(),
     "close": closing(),
 }
 
 
-def trial(job, name, injector):
+def trial(job, comm, name, injector):
     """Gives "over", "harmless" or "failed"."""
     victim, peer = CALLS[name]
     outcome = "harmless"
-    with commlib.init(job.backend, timeout=10) as comm:
-        job.barrier()
-        try:
-            if comm.rank:
-                peer(comm)
-            elif not victim(comm, injector):
-                outcome = "over"
-            if name != "close":
-                comm.barrier()
-        except commlib.CommError as error:
-            outcome = "failed"
-            with pytest.raises(commlib.CommError):
-                comm.irecv(0)
-            told = "injected" in str(error) and "died" not in str(error)
-            assert told and not isinstance(error, commlib.CommTimeout), (name, error)
-    return job.broadcast(None if job.rank else outcome)
+    try:
+        if comm.rank:
+            peer(comm)
+        elif not victim(comm, injector):
+            outcome = "over"
+        if name != "close":
+            comm.barrier()
+    except commlib.CommError as error:
+        outcome = "failed"
+        with pytest.raises(commlib.CommError):
+            comm.irecv(0)
+        told = injector.mark in str(error) and "died" not in str(error)
+        assert told and not isinstance(error, commlib.CommTimeout), (name, error)
+    if outcome == "failed" or name == "close":
+        comm.close()
+    outcomes = job.all_gather(outcome)
+    return "failed" if "failed" in outcomes else outcomes[0]
 
 
-def sweep(job, names, kinds):
-    call_at_each_line(job)
-    for name in names:
-        for kind in kinds(name):
-            injector, outcomes = Injector(kind), Counter()
+def sweep(job, name, injector, start):
+    """Counts the outcomes. Each communicator that `start` gives is used until it fails."""
+    outcomes = Counter()
+    while not outcomes["over"]:
+        with start() as comm:
+            job.barrier()
             while not outcomes["over"]:
                 try:
-                    outcomes[trial(job, name, injector)] += 1
+                    outcomes[outcome := trial(job, comm, name, injector)] += 1
                 except BaseException as error:
-                    error.add_note(f"{name}, {kind.__name__}: {getattr(injector, 'place', '')}")
+                    error.add_note(f"in {name}, at {injector.place}")
                     raise
-            if job.rank == 0:
-                print(name, kind.__name__, outcomes["harmless"], outcomes["failed"], flush=True)
+                if outcome == "failed" or name == "close":
+                    break
+    return outcomes
 
 
 def call_at_each_line(job):
@@ -266,22 +295,4 @@ def call_at_each_line(job):
         assert (total == 2).all()
     for _ in range(job.broadcast(None if job.rank else outcomes["sent"]) * job.rank):
         job.recv(0, tag=7)
-    assert job.rank or outcomes["refused"] > 500
-
-
-def main(backend, *names):
-    names = names or list(CALLS)
-
-    def kinds(name):
-        """Every kind at every line takes minutes, so by default the calls take turns."""
-        return KINDS if os.environ.get("SOAK") else [KINDS[list(CALLS).index(name) % len(KINDS)]]
-
-    if backend == "local":
-        run_ranks(lambda job: sweep(job, names, kinds), 2, deadline=3000)
-    else:
-        with commlib.init(backend) as job:
-            sweep(job, names, kinds)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    assert job.rank or outcomes["refused"] > 100

@@ -1,178 +1,244 @@
-"""Ranks of `core/` joined by a made-up network. With no threads or clock, a seed picks each step.
+"""Real engines joined by a made-up network. With no threads or clock, a seed picks each step.
 
-It stands in for the runtime, so it performs each action and reports each event at a moment of its
-own choosing. It also keeps what was really sent, to compare with what the ranks hand over.
+The simulator stands in for the callers and the background threads. It also keeps what was really
+sent, and one queue for each route, to compare with what the engines hand over.
 """
 
 import random
-from collections import defaultdict, deque
+from bisect import insort
+from collections import Counter, defaultdict
+from dataclasses import dataclass
 from functools import partial
+from itertools import combinations
+from time import monotonic
+from types import SimpleNamespace
 
-from commlib.core import actions as act
-from commlib.core import state
-from commlib.core.rank import Rank
-from commlib.core.sender import MOST_UNPULLED
-from commlib.errors import CommError, PeerError
-from commlib.wire import frames
+import numpy as np
+from network import Backend, Gpu, Network, SharedMemory
 
-SEAL = "seal"
-SLACK = 64 << 10
+from commlib._kernel import Receive, Send, State
+from commlib.errors import CommError
+from commlib.faults import TransportError
+from commlib.peers.gpu_order import Slot
+from commlib.runtime import closing, receiving, undoing
+from commlib.runtime.devices import Room
+from commlib.runtime.engine import Engine
+from commlib.runtime.view import GroupView
+from commlib.trees.flat import Flat
+from commlib.trees.packing import PackedMessage
+from commlib.wire.frames import FIRST_CHANNEL_TAG
+
+# The protocol's own figures.
+SLACK, OVERHEAD, WINDOW, CHANNEL_WINDOW, OWN_LANES = 64 << 10, 1024, 2 << 20, 512 << 10, 16
+
+LIMIT, GPU_BYTES = 1 << 30, 50_000
+TEXT = np.random.default_rng(0).bytes(2_600_000)
+VALUES = np.frombuffer(TEXT, np.uint8)
+CLAIMING = (State.MATCHED, State.TRANSFERRING, State.DONE)
 
 
-class Send(state.Request):
-    def __init__(self, group, tag, number, length, payload):
-        super().__init__(group, tag)
-        self.number, self.length = number, length
-        self.cost, self.host_bytes = length + state.OVERHEAD, payload
+@dataclass(eq=False)
+class Sent:
+    number: int
+    route: tuple  # (source, destination, group, tag)
+    length: int  # of the bytes in its frame
+    sizes: list  # of its host payloads
+    on_gpu: bool
+    operation: Send = None
+    arrays: list = None  # until the send has ended
+
+    def text(self):
+        return TEXT[self.number : self.number + self.length]
+
+    def values(self):
+        return [VALUES[self.number + 7 * at :][:size] for at, size in enumerate(self.sizes)]
 
 
-class Transfer:
-    def __init__(self, data=None):
-        self.data, self.done = data, False
+@dataclass(eq=False)
+class Wanted:
+    operation: Receive
+    sent: Sent = None  # the message that it must have been offered, if any
+
+
+class View(GroupView):
+    """Gives room for the made-up GPU payloads, which no array of a message stands for."""
+
+    def examine(self, receive, message, may_block):
+        if not message.gpu_sizes:
+            return receiving.examine(receive, message, may_block)
+        if receive.out is not None:
+            return receive.decline(message, CommError("refused"))
+        buffers = room = None
+        if message.parts and message.buffers is None:
+            buffers, room = [np.empty(size, np.uint8) for size in message.host_sizes], Room()
+            self.engine.gpu.make_room(room, message.gpu_sizes, None, False)
+        destination = SimpleNamespace(layout=SimpleNamespace(nbytes=0))
+        self.engine.locked(receive.accept, message, destination, None, buffers, room)
 
 
 class Node:
-    """One rank, and what its runtime would hold."""
+    """One rank, and what its program would hold."""
 
-    def __init__(self, rank, size, budget, pull_from):
-        self.core = Rank(rank, size, budget, pull_from)
-        self.rank, self.dead = rank, False
-        self.groups = [self.core.whole, state.Group(7, tuple(range(size))[::-1], rank)]
-        self.core.groups[7] = self.groups[1]
-        self.closing, self.closed = [], []
-        self.sends, self.receives, self.checks = [], [], []
-        self.outgoing = []  # (send, its transfer)
-        self.incoming = defaultdict(deque)  # by peer: (message, its payload, its seal)
-        self.launches = deque()
-        self.open_ended = False
-        self.core.gpu_order.open_ended = lambda: self.open_ended
+    def __init__(self, backend, budget, isolates, watches, uses_gpu):
+        self.rank, self.backend, ranks = backend.rank, backend, tuple(range(backend.world_size))
+        self.engine = engine = Engine(backend, 60, LIMIT, budget, False, isolates, watches)
+        self.gpu = engine.gpu = Gpu()
+        engine.gpu_in_use, self.open_ended = uses_gpu, False
+        engine.gpu_order.open_ended = lambda: self.open_ended
+        self.groups = [View(engine, 0, ranks), View(engine, 7, ranks[::-1])]
+        self.closing, self.closed, self.sends, self.receives = [], [], [], []
+        self.gone = False  # dead, or free to end its process
 
     @property
     def running(self):
-        return not self.dead and self.core.failure is None
+        return not self.gone and self.engine.failure is None
+
+    def loans(self):
+        return sum(flow.loan for peer in self.engine.peers.values() for flow in peer.flows())
 
 
 class Simulator:
-    def __init__(self, seed):
+    def __init__(self, seed, isolates=False, watches=False):
         self.random = rng = random.Random(seed)
-        size, self.budget = rng.choice([1, 2, 2, 3, 4]), rng.choice([0, 300_000, 1 << 30])
-        self.eager = rng.random() < 0.3  # whether the transport buffers payloads by itself
-        self.gpu = rng.random() < 0.3
-        pull_from = rng.choice([500_000, 1 << 40])
-        self.nodes = [Node(rank, size, self.budget, pull_from) for rank in range(size)]
-        self.frames = defaultdict(deque)  # by (source, destination)
-        self.lanes = defaultdict(lambda: (deque(), deque()))  # the sends, and the receives
+        size = rng.choice([2, 3, 3, 4] if isolates else [1, 2, 2, 3, 4])
+        self.budget = rng.choice([0, 300_000, 1 << 30])
+        self.network, self.uses_gpu = Network(eager=rng.random() < 0.3), rng.random() < 0.3
+        self.lengths = [200] * 12 + [60_000] * 2 + [140_000, 300_000]
+        self.has_long_frames = rng.random() < 0.4  # past a channel's window, and past a peer's
+        self.lengths += [600_000, 2_200_000] * self.has_long_frames
+        pull_from = rng.choice([150_000, 1 << 40])
+        backends = [Backend(self.network, rank, size, pull_from) for rank in range(size)]
+        self.nodes = [
+            Node(each, self.budget, isolates, watches, self.uses_gpu) for each in backends
+        ]
+        self.memories, self.unattached = [], []
+        sharing = rng.choice([0, 0.5, 1])
+        for pair in combinations(self.nodes, 2):
+            if rng.random() < sharing:
+                self.memories.append(memory := SharedMemory())
+                memory.proof[0] = rng.random() < 0.7
+                self.unattached += [(pair[at], pair[1 - at].rank, memory, at) for at in (0, 1)]
         self.now = 0.0
-        self.sent = {}  # by number
-        self.unclaimed = defaultdict(deque)  # by (source, destination, key): numbers, in order
+        self.sent = []  # by number
+        self.unclaimed = defaultdict(list)  # by route: numbers, in order
+        self.seen = Counter()  # of the situations that the seeds are meant to reach
 
-    def flush(self, node):
-        pending = node.core.actions.pending
-        for kind, peer, subject in pending:  # it grows meanwhile
-            if kind is act.CHECK:
-                node.checks.append(subject)
-            elif kind is act.TELL and (node.running or isinstance(subject, frames.Goodbye)):
-                self.transmit(node, peer, bytes(frames.control_frame(subject)))
-            elif not node.running:
-                pass
-            elif kind is act.SEND_FRAME:
-                self.unclaimed[node.rank, peer.rank, subject.key].append(subject.number)
-                self.transmit(node, peer, frame_of(subject))
-                node.core.sender.frame_sent(subject)
-            elif kind is act.SEND_PAYLOADS:
-                transfer = self.post(node.rank, peer.rank, subject.lane, 0, subject.number)
-                node.outgoing.append((subject, transfer))
-            elif kind is act.RECEIVE_PAYLOADS:
-                route = peer.rank, node.rank, subject.envelope.lane
-                node.incoming[peer].append((subject, self.post(*route, 1), self.post(*route, 1)))
-            elif kind is act.LAUNCH:
-                node.launches.append(subject)
-        pending.clear()
-        self.check_bounds(node)
+    # The model.
 
-    def transmit(self, node, peer, frame):
-        if peer.rank == node.rank:
-            self.read(node, peer, frame)
+    def compare(self, node):
+        """Follows what has just become of a rank's sends and receives."""
+        for sent in node.sends:
+            if sent.arrays is not None and sent.operation.finished:
+                for array in sent.arrays:
+                    array.fill(0)  # it is the program's again
+                sent.arrays = None
+                if sent.operation.state == State.CANCELLED:
+                    self.unclaimed[sent.route].remove(sent.number)
+        for wanted in node.receives:
+            if wanted.sent is not None and wanted.operation.state not in CLAIMING:
+                insort(self.unclaimed[wanted.sent.route], wanted.sent.number)
+                wanted.sent = None
+        for wanted in node.receives:
+            receive = wanted.operation
+            if wanted.sent is None and receive.state in CLAIMING:
+                line = self.unclaimed[receive.peer.rank, node.rank, receive.group.id, receive.tag]
+                assert line, "a message was repeated"
+                # A lost peer's partial messages are dropped, so those that are left may have gaps.
+                is_lost = receive.peer.state == State.LOST
+                wanted.sent = self.sent[number_in(receive.message) if is_lost else line[0]]
+                line.remove(wanted.sent.number)
+
+    def check_bounds(self, node, before):
+        engine = node.engine
+        assert engine.gone or engine.buffered - node.loans() <= max(before, self.budget + SLACK)
+        in_flight = sum(len(peer.backend.outgoing) for peer in engine.peers.values())
+        assert engine.lost or in_flight <= OWN_LANES + len(self.nodes)
+        costs = defaultdict(list)
+        for message in () if self.has_long_frames else engine.held:
+            is_channel = message.tag >= FIRST_CHANNEL_TAG
+            costs[message.peer, message.tag * is_channel].append(message.length + OVERHEAD)
+        for (_, channel), held in costs.items():
+            assert sum(held) - max(held) <= (CHANNEL_WINDOW if channel else WINDOW)
+        self.seen["loan"] += node.loans() > 0
+
+    def received(self):
+        """Gives the messages that have been handed over, each of which must be the one due."""
+        taken = []
+        for node in self.nodes:
+            for wanted in node.receives:
+                if wanted.operation.state == State.DONE:
+                    self.check_content(node, wanted.operation, wanted.sent)
+                    taken.append(wanted.sent)
+        assert len(taken) == len(set(taken))
+        return set(taken)
+
+    def check_content(self, node, receive, sent):
+        message = receive.message
+        if sent.on_gpu:
+            (number, text), arrays = message.describe()[2], message.buffers
+            if getattr(message.room.slot, "number", None) != sent.number:
+                assert node.engine.gpu_failure(), "a real receive raises this, and gives nothing"
+                return
         else:
-            self.frames[node.rank, peer.rank].append(frame)
+            value = receive.deliver(False)
+            if receive.from_any:
+                assert receive.group.members[value[0]] == sent.route[0]
+            number, text, arrays = value[1] if receive.from_any else value
+        assert number == sent.number, "a message was lost, repeated or overtaken"
+        assert text == sent.text() and len(arrays) == len(sent.sizes)
+        assert all(map(np.array_equal, arrays, sent.values())), "a payload was changed"
+        if sent.sizes:
+            ring = message.route.is_shared and message.route.neighbour
+            way = "refused" if ring and ring.refusal else "copied" if ring else "other"
+            self.seen.update([way, "parked" if message.is_parked else "claimed"])
 
-    def read(self, node, peer, data):
-        frame = frames.read_frame(data, 1 << 40)
-        if not isinstance(frame, frames.Envelope):
-            node.core.hear(peer, frame)
-        elif node.running:
-            node.core.receiver.arrive(peer, frame, self.now)
-
-    def post(self, src, dst, lane, side, data=None):
-        transfer = Transfer(data)
-        transfer.done = self.eager and side == 0
-        self.lanes[src, dst, lane][side].append(transfer)
-        return transfer
-
-    def check_bounds(self, node):
-        core = node.core
-        assert len(node.outgoing) <= MOST_UNPULLED + len(self.nodes)
-        for peer in core.peers.values():
-            for flow in (peer.flow, *peer.channel_flows.values()):
-                assert flow.held >= 0
-
-    # The steps that the network and the runtime can take.
+    # The steps that the network, the GPUs and the threads can take.
 
     def steps(self):
-        steps = [partial(self.move, *lane) for lane in self.lanes.values() if all(lane)]
-        for (src, dst), queue in self.frames.items():
-            if queue and not self.nodes[dst].dead:
-                steps.append(partial(self.deliver, self.nodes[dst], src, queue))
+        """Lists those that are sure to change something."""
+        steps = self.network.moves()
+        for entry in self.unattached:
+            node, rank = entry[:2]
+            peer = node.engine.peers.get(rank)
+            if node.running and peer and peer.heard and peer.state == State.OPEN:
+                steps.append(partial(self.attach, entry))
         for node in self.nodes:
+            if not node.gone:
+                unnoticed = self.network.dead - node.backend.unreachable
+                steps += [partial(node.backend.unreachable.add, rank) for rank in unnoticed]
             if not node.running:
                 continue
-            steps += [partial(self.seal, node, each) for each in node.outgoing if each[1].done]
-            for queue in node.incoming.values():
-                if queue and queue[0][2].done:
-                    steps.append(partial(self.land, node, queue))
-            steps += [partial(self.check, node, receive) for receive in node.checks]
-            steps += [partial(self.open_gate, node, slot) for slot in node.core.gpu_order.gated]
-            if node.launches and self.partner(node) is not None:
+            for receive in [wanted.operation for wanted in node.receives]:
+                if receive.state == State.MATCHED and receive.blocking:
+                    steps.append(partial(self.act, node, receive.advance, True))
+            order = node.engine.gpu_order
+            steps += [partial(self.change, node, order.open_gate, slot) for slot in order.gated]
+            if node.gpu.launches and self.partner(node) is not None:
                 steps.append(partial(self.run_on_gpu, node))
         return steps
 
-    def move(self, sends, receives):
-        send, receive = sends.popleft(), receives.popleft()
-        receive.data, send.done, receive.done = send.data, True, True
+    def act(self, node, function, *arguments):
+        node.engine.clock_offset = self.now - monotonic()
+        result = function(*arguments)
+        self.compare(node)
+        return result
 
-    def deliver(self, node, src, queue):
-        data = queue.popleft()
-        goodbye = isinstance(frames.read_frame(data, 1 << 40), frames.Goodbye)
-        peer = node.core.peer(src) if goodbye else node.core.contact(src)
-        if peer.state is not state.LOST:
-            self.read(node, peer, data)
-        self.flush(node)
+    def change(self, node, function, *arguments):
+        self.act(node, node.engine.change, function, *arguments)
 
-    def seal(self, node, entry):
-        node.outgoing.remove(entry)
-        send = entry[0]
-        self.post(node.rank, send.peer.rank, send.lane, 0, SEAL)
-        node.core.sender.part_sent(send, True)
-        self.flush(node)
-
-    def land(self, node, queue):
-        message, payload, seal = queue.popleft()
-        assert (payload.data, seal.data) == (number_of(message), SEAL)
-        message.room.append("host")
-        node.core.receiver.part_received(message, True)
-        self.flush(node)
-
-    def open_gate(self, node, slot):
-        node.core.gpu_order.open_gate(slot)
-        self.flush(node)
+    def attach(self, entry):
+        self.unattached.remove(entry)
+        node, rank, memory, side = entry
+        self.act(node, node.engine.attach, node.engine.peer(rank), memory.ring(side))
 
     def partner(self, node):
         """NCCL runs a transfer only when it is first on both of its ranks."""
-        slot, other = node.launches[0], self.nodes[node.launches[0].peer.rank]
+        slot = node.gpu.launches[0]
+        other = self.nodes[slot.peer.rank]
         place = int(other is node)
-        if not slot.sending or len(other.launches) <= place or not other.running:
+        if not slot.sending or len(other.gpu.launches) <= place or not other.running:
             return None
-        twin = other.launches[place]
+        twin = other.gpu.launches[place]
         if twin.sending or twin.peer.rank != node.rank:
             return None
         assert twin.serial == slot.serial, "NCCL has no tags, so this data would land wrongly"
@@ -180,49 +246,51 @@ class Simulator:
 
     def run_on_gpu(self, node):
         other = self.partner(node)
-        slots = node.launches.popleft(), other.launches.popleft()
-        slots[1].owner.room.append("gpu")
-        for owner, slot in zip((node, other), slots):
-            owner.core.launched(slot)
-            self.flush(owner)
+        slots = node.gpu.launches.popleft(), other.gpu.launches.popleft()
+        slots[1].number = slots[0].number
+        self.seen["gpu"] += 1
+        for each, slot in zip((node, other), slots):
+            self.change(each, each.engine.end_gpu_part, slot.owner)
 
-    def check(self, node, receive):
-        node.checks.remove(receive)
-        if receive.state is not state.MATCHED:
-            return
-        message = receive.message
-        line = self.unclaimed[message.peer.rank, node.rank, receive.key]
-        assert line[0] == number_of(message), "a message was lost, repeated or overtaken"
-        if receive.refuses:
-            node.core.receiver.decline(receive, state.FAILED, CommError("refused"))
-        else:
-            line.popleft()
-            node.core.receiver.accept(receive, [], slot_for(message))
-        self.flush(node)
-
-    def tick(self, node):
-        """Time passes, so payloads are parked, groups close and goodbyes are answered."""
-        core = node.core
-        self.now += self.random.choice([0.0005, 0.02, 0.6])
-        if node.running:
-            used = core.budget.used
-            for message in core.receiver.due(self.now, self.random.random() < 0.5):
-                forced = message.peer.goodbye is not None
-                before = core.budget.used
-                scratch = message in core.receiver.discards
-                core.receiver.park(message, [], slot_for(message), scratch)
-                assert forced or core.budget.used <= max(before, self.budget + SLACK), used
-            self.flush(node)
+    def poll(self, node, seconds):
+        """Time passes, the engine makes a round, and a closing group goes on. True if any moved."""
+        self.now += seconds
+        if node.gone:
+            return False
+        engine, before = node.engine, node.engine.buffered - node.loans()
+        moved = self.act(node, engine.step, True, self.random.random() < 0.95 or seconds > 0)
+        self.check_bounds(node, before)
         if node.running and node.closing:
-            group = node.closing[0]
-            if core.is_quiet(group) and (group.id or not node.launches):
-                core.close(node.closing.pop(0), "closed")
-                node.closed.append(group)
+            if closing.is_quiet(node.closing[0]):
+                self.change(node, engine.membership.close, node.closing[0], "closed")
+                node.closed.append(node.closing.pop(0))
+                return True
+            self.change(node, engine.membership.stop_wanting, node.closing[-1])
+        elif len(node.closed) == 2 and engine.locked(engine.membership.has_parted):
+            node.gone = True
+        return moved
+
+    def run_some(self, count):
+        rng = self.random
+        for _ in range(count):
+            if rng.random() < 0.55 and (steps := self.steps()):
+                rng.choice(steps)()
             else:
-                core.stop_wanting(node.closing[-1])
-        if not node.dead:
-            core.answer_goodbyes({slot.peer.rank for slot in node.launches})
-            self.flush(node)
+                self.poll(rng.choice(self.nodes), rng.choice([0, 0, 0, 0, 0, 0.02, 0.6]))
+
+    def settle(self):
+        """Runs until nothing more can happen."""
+        quiet = 0
+        for _ in range(5000):
+            quiet += 1
+            while steps := self.steps():
+                self.random.choice(steps)()
+                quiet = 0
+            for node in self.random.sample(self.nodes, len(self.nodes)):
+                quiet *= not self.poll(node, 0.6 if quiet else 0)
+            if quiet > 4:
+                return
+        raise AssertionError("the engines never come to rest")
 
     # What a program can do.
 
@@ -231,103 +299,80 @@ class Simulator:
 
     def send(self, node, group, dst, tag):
         rng = self.random
-        length = rng.choice([200, 200, 200, 200_000, 200_000, 700_000, 2_500_000])
-        send = Send(group, tag, len(self.sent), length, rng.choice([0, 0, 100_000, 900_000]))
-        if self.gpu and tag < frames.FIRST_CHANNEL_TAG and rng.random() < 0.5:
-            send.slot, send.snapshot = state.Slot(True, 50_000), rng.random() < 0.5
-            node.open_ended = rng.random() < 0.3
-        send.peer = node.core.contact(dst)
-        self.sent[send.number] = send
-        node.sends.append(send)
-        node.core.sender.submit(send)
-        self.flush(node)
-        return send
+        sizes = rng.choice([[], [], [], [], [70_000], [70_000], [200_000], [66_000, 100_000]])
+        on_gpu = self.uses_gpu and tag < FIRST_CHANNEL_TAG and rng.random() < 0.5
+        route = node.rank, dst, group.id, tag
+        sent = Sent(len(self.sent), route, rng.choice(self.lengths), sizes, on_gpu)
+        sent.arrays = [values.copy() for values in sent.values()]
+        peer = self.act(node, node.engine.locked, node.engine.contact, dst)
+        sent.operation = send = Send(group, "send", peer, tag, rng.random() < 0.5)
+        send.is_paced, obj = sent.number % 3 == 0, [sent.number, sent.text(), sent.arrays]
+        if on_gpu or rng.random() < 0.1:
+            obj = PackedMessage(Flat(obj), LIMIT)
+        if on_gpu:
+            obj.gpu_sizes, send.slot = [GPU_BYTES], Slot(True, GPU_BYTES)
+            send.slot.number, node.open_ended = sent.number, rng.random() < 0.3
+        self.sent.append(sent)
+        node.sends.append(sent)
+        self.unclaimed[route].append(sent.number)
+        self.act(node, send.submit, obj, LIMIT)
+        if send.state == State.FAILED and not send.serial and peer.state != State.LOST:
+            self.unclaimed[route].remove(sent.number)  # it was refused
 
-    def receive(self, node, group, src, tag, refuses=False):
-        receive = Receive(group, tag)
-        receive.refuses = refuses
+    def receive(self, node, group, src, tag, fussy=False):
+        """A fussy receive has an `out`, which fits only a message with payloads of its sizes."""
+        rng, contact = self.random, partial(node.engine.locked, node.engine.contact)
         for rank in group.members if src is None else ():
-            node.core.contact(rank)
-        receive.peer = None if src is None else node.core.contact(src)
-        node.receives.append(receive)
-        node.core.receiver.post(receive)
-        self.flush(node)
-        return receive
+            contact(rank)
+        peer = None if src is None else contact(src)
+        receive = Receive(group, "recv", peer, tag, rng.random() < 0.5)
+        receive.needs_python = rng.random() < 0.1
+        if fussy:
+            sizes = rng.choice([[], [70_000], [70_000], [200_000]])
+            receive.out = [0, b"", [np.zeros(size, np.uint8) for size in sizes]]
+        node.receives.append(Wanted(receive))
+        self.act(node, receive.post)
 
-    def cancel(self, node, request):
+    def cancel(self, node, operation):
         """A timeout does the same."""
-        if not request.finished:
-            too_late = request.state is state.TRANSFERRING
-            assert node.core.withdraw(request, CommError("cancelled")) != too_late
-            self.flush(node)
+        if not operation.finished:
+            too_late = operation.state == State.TRANSFERRING
+            assert self.act(node, operation.withdraw, CommError("cancelled")) != too_late
 
     def put_back(self, node, receive):
-        """As after an interrupt, which comes before any later receive has had its turn."""
-        message = receive.message
-        if receive.state is state.DONE and receive.key not in message.peer.offered:
-            line = self.unclaimed[message.peer.rank, node.rank, receive.key]
-            line.appendleft(number_of(message))
-            node.core.receiver.withdraw(receive, CommError("interrupted"))
-            self.flush(node)
+        """As after an interrupt, a timeout, a cancelled await, or a `from_tree` that raised."""
+        if undoing.can_put_back(receive):
+            self.seen["put back whole" if receive.finished else "put back arriving"] += 1
+            self.act(node, receive.put_back, CommError("interrupted"))
+            assert receive.state == State.CANCELLED
+            for array in receive.out[2] if receive.out else ():
+                array.fill(0)  # the message must not live on in `out`
+
+    def refuse_copies(self):
+        """The system stops allowing direct copies between two ranks, perhaps in mid-array."""
+        if self.memories:
+            self.random.choice(self.memories).proof[0] = 0
 
     def close(self, node, group):
         node.closing += [g for g in self.open_groups(node)[::-1] if g is group or not group.id]
 
     def fail(self, node):
-        node.core.fail(CommError("the cause"))
-        self.flush(node)
+        self.act(node, node.engine.fail, CommError("the cause"))
 
     def kill(self, node):
-        node.dead = True
-        for other in self.nodes:
-            if not other.dead:
-                other.core.lose(other.core.peer(node.rank), PeerError(f"rank {node.rank} died"))
-                self.flush(other)
+        node.gone = True
+        node.engine.stop_copies()
+        self.network.dead.add(node.rank)
 
-    def run_some(self, count):
-        for _ in range(count):
-            steps = self.steps()
-            if steps and self.random.random() < 0.85:
-                self.random.choice(steps)()
-            else:
-                self.tick(self.random.choice(self.nodes))
-
-    def settle(self):
-        """Runs until nothing more can happen."""
-        quiet = 0
-        while quiet < 12:
-            quiet += 1
-            while steps := self.steps():
-                self.random.choice(steps)()
-                quiet = 0
-            for node in self.nodes:
-                self.tick(node)
+    def notice_deaths(self):
+        """Stands in for the lock on the shared memory, which one process cannot test on itself."""
+        for node in self.nodes:
+            for peer in [node.engine.peers.get(rank) for rank in self.network.dead]:
+                if not node.gone and peer is not None and peer.ring is not None:
+                    fault = TransportError(ConnectionError("it has left the shared memory"))
+                    self.change(node, node.engine.membership.blame, peer, fault)
 
 
-class Receive(state.Request):
-    refuses = False
-
-
-def frame_of(send):
-    payloads = b""
-    if send.serial:
-        payloads = frames.payload_section(
-            [send.host_bytes] * bool(send.host_bytes), [50_000] * (send.slot is not None)
-        )
-    frame = frames.new_frame(send.group.id, send.tag, payloads, 4, b"", 0)
-    frame[-4:] = send.number.to_bytes(4)
-    frame += bytes(send.length - len(frame))
-    frame[8:16] = send.length.to_bytes(8, "little")
-    if payloads and send.number % 3 == 0:
-        frames.set_paced(frame)
-    if payloads:
-        frames.set_route(frame, send.serial, send.stamp, send.lane)
-    return frame
-
-
-def number_of(message):
-    return int.from_bytes(message.envelope.header())
-
-
-def slot_for(message):
-    return state.Slot(False, 50_000) if message.envelope.gpu_sizes else None
+def number_in(message):
+    message.keep()
+    return message.describe()[2][0]

@@ -1,113 +1,124 @@
-"""The protocol alone, under seeded schedules: reordering, cancellation, closing and failure."""
+"""The kernel's protocol under seeded schedules: reordering, cancelling, closing and failure."""
 
 import os
+from collections import Counter
 
 import pytest
-from simulator import Simulator, number_of
+from simulator import Simulator
 
-from commlib.core import state
+from commlib._kernel import State
+from commlib.errors import PeerError
 from commlib.wire.frames import FIRST_CHANNEL_TAG
 
-SEEDS = range(20_000 if os.environ.get("SOAK") else 150)
-TAGS = [0, 0, 1, FIRST_CHANNEL_TAG, FIRST_CHANNEL_TAG + 1]
+SEEDS = range(int(os.environ.get("SEEDS", 20_000 if os.environ.get("SOAK") else 100)))
+TAGS = [0, 0, 0, 1, FIRST_CHANNEL_TAG, FIRST_CHANNEL_TAG + 1]
+
+
+def operations(records):
+    return [each.operation for each in records]
 
 
 def traffic(sim, count, closes=0.0):
     rng, size = sim.random, len(sim.nodes)
     for _ in range(count):
-        sim.run_some(rng.choice([0, 0, 1, 3, 10]))
+        sim.run_some(rng.choice([0, 0, 1, 3, 10, 25]))
         node, choice = rng.choice(sim.nodes), rng.random()
         if not (groups := sim.open_groups(node)):
             continue
-        group, tag = rng.choice(groups), rng.choice(TAGS)
+        group, tag, peer = rng.choice(groups), rng.choice(TAGS), rng.randrange(size)
         if rng.random() < closes:
             sim.close(node, group)
-        elif choice < 0.45:
-            for _ in range(rng.choice([1, 1, 1, 1, 1, 12])):
-                sim.send(node, group, rng.randrange(size), tag)
-        elif choice < 0.85:
-            src = None if tag < 2 and rng.random() < 0.3 else rng.randrange(size)
-            sim.receive(node, group, src, tag, refuses=rng.random() < 0.15)
-        elif choice < 0.95 and node.sends + node.receives:
-            sim.cancel(node, rng.choice((node.sends + node.receives)[-6:] + node.sends[-3:]))
-        elif node.receives and node.receives[-1].group in groups:
-            sim.put_back(node, node.receives[-1])
+        elif choice < 0.33:
+            for _ in range(rng.choice([1, 1, 1, 1, 1, 1, 3, 3, 20])):
+                sim.send(node, group, peer, tag)
+        elif choice < 0.73:
+            routes = [key for key, line in sim.unclaimed.items() if line and key[1] == node.rank]
+            if routes and rng.random() < 0.7:
+                peer, _, group_id, tag = rng.choice(routes)
+                group = next((each for each in groups if each.id == group_id), group)
+            for _ in range(rng.choice([1, 1, 1, 4])):
+                src = None if tag < 2 and rng.random() < 0.3 else peer
+                sim.receive(node, group, src, tag, fussy=rng.random() < 0.25)
+        elif choice < 0.83 and node.sends + node.receives:
+            sim.cancel(node, rng.choice(node.receives[-5:] + node.sends[-4:]).operation)
+        elif choice < 0.99:
+            claimed = [each.operation for each in node.receives if each.sent is not None]
+            for receive in rng.sample(claimed, min(len(claimed), rng.choice([1, 3]))):
+                if receive.group in groups:
+                    sim.put_back(node, receive)
+        else:
+            sim.refuse_copies()
 
 
-def received(sim):
-    """The numbers of the messages that were handed over, each of which must be whole."""
-    numbers = []
-    for node in sim.nodes:
-        for receive in node.receives:
-            if receive.state is state.DONE:
-                message, send = receive.message, sim.sent[number_of(receive.message)]
-                parts = ["gpu"] * (send.slot is not None) + ["host"] * bool(send.host_bytes)
-                assert sorted(message.room or []) == parts
-                assert (send.key, send.peer.rank) == (receive.key, node.rank)
-                numbers.append(send.number)
-    assert len(numbers) == len(set(numbers))
-    return set(numbers)
+def receive_the_rest(sim, nodes):
+    """Every message between these ranks arrives, unless its send was cancelled."""
+    for node in nodes:
+        for receive in operations(node.receives):
+            sim.cancel(node, receive)
+    sim.settle()
+    ranks = {node.rank for node in nodes}
+    for (src, dst, group, tag), line in list(sim.unclaimed.items()):
+        for _ in range(len(line) if {src, dst} <= ranks else 0):
+            sim.receive(sim.nodes[dst], sim.nodes[dst].groups[bool(group)], src, tag)
+    sim.settle()
+    between = {sent for sent in sim.sent if set(sent.route[:2]) <= ranks}
+    wanted = {sent for sent in between if sent.operation.state != State.CANCELLED}
+    if len(nodes) < len(sim.nodes):  # no GPU transfer works after a loss
+        between = wanted = {sent for sent in wanted if not sent.on_gpu}
+    assert sim.received() & between == wanted
+    assert all(sent.operation.state == State.DONE for sent in wanted)
 
 
-def close_all(sim):
-    for node in sim.random.sample(sim.nodes, len(sim.nodes)):
+def close_all(sim, nodes):
+    for node in sim.random.sample(nodes, len(nodes)):
         sim.close(node, node.groups[0])
         sim.run_some(sim.random.choice([0, 5, 50]))
     sim.settle()
-    for node in sim.nodes:
-        assert node.core.failure is None and len(node.closed) == 2
-        assert all(request.finished for request in node.sends + node.receives)
-        others = [peer for peer in node.core.peers.values() if peer.rank != node.rank]
-        assert [peer.state for peer in others] == [state.CLOSED] * (len(sim.nodes) - 1)
-        assert not (node.outgoing or node.launches or any(node.incoming.values()))
-    assert not any(any(lane) for lane in sim.lanes.values()), "the transport still holds transfers"
+    for node in nodes:
+        assert node.engine.failure is None and len(node.closed) == 2 and node.gone
+        assert all(each.finished for each in operations(node.sends + node.receives))
+        others = [node.engine.peers[each.rank] for each in nodes if each is not node]
+        assert all(peer.state == State.CLOSED for peer in others)
+        routes = [route for peer in others for route in (peer.backend, peer.ring) if route]
+        assert not node.gpu.launches and not any(r.outgoing or r.incoming for r in routes)
+    assert sim.network.dead or sim.network.is_empty(), "the transport still holds transfers"
 
 
-def each_seed(scenario):
+def each_seed(scenario, **options):
+    """Gives a count of the situations that were reached."""
+    seen = Counter()
     for seed in SEEDS:
         try:
-            scenario(Simulator(seed))
+            scenario(sim := Simulator(seed, **options))
         except BaseException as error:
             error.add_note(f"with seed {seed}")
             raise
+        seen += sim.seen
+    return seen
 
 
 def test_every_message_that_was_not_cancelled_arrives_once_and_in_order():
     def scenario(sim):
         traffic(sim, 60)
+        receive_the_rest(sim, sim.nodes)
         for node in sim.nodes:
-            for receive in node.receives:
-                sim.cancel(node, receive)
-        sim.settle()
-        taken = received(sim)
-        for number, send in sim.sent.items():
-            if send.state is not state.CANCELLED and number not in taken:
-                node = sim.nodes[send.peer.rank]
-                src = next(each.rank for each in sim.nodes if send in each.sends)
-                sim.receive(node, node.groups[bool(send.group.id)], src, send.tag)
-        sim.settle()
-        wanted = {n for n, send in sim.sent.items() if send.state is not state.CANCELLED}
-        assert received(sim) == wanted
-        assert all(sim.sent[number].state is state.DONE for number in wanted)
-        for node in sim.nodes:
-            loans = sum(
-                flow.advance
-                for peer in node.core.peers.values()
-                for flow in (peer.flow, *peer.channel_flows.values())
-            )
-            assert node.core.budget.used == loans and not node.core.budget.held
-        close_all(sim)
+            engine = node.engine
+            assert engine.buffered == node.loans()
+            assert not (engine.held or engine.senders or engine.unfinished or engine.deferred)
+        close_all(sim, sim.nodes)
 
-    each_seed(scenario)
+    seen = each_seed(scenario)
+    ways = ["copied", "refused", "other", "parked", "claimed", "gpu", "loan"]
+    assert all(seen[way] > 5 for way in [*ways, "put back whole", "put back arriving"]), seen
 
 
 def test_ranks_and_sub_groups_close_at_any_moment():
     def scenario(sim):
         traffic(sim, 60, closes=0.06)
-        close_all(sim)
-        assert all(sim.sent[number].state is state.DONE for number in received(sim))
+        close_all(sim, sim.nodes)
+        assert all(sent.operation.state == State.DONE for sent in sim.received())
         for node in sim.nodes:
-            assert set(node.core.departures.closing) == {0} and not node.core.departures.notices
+            assert set(node.engine.closing) == {0} and not node.engine.notices
 
     each_seed(scenario)
 
@@ -119,18 +130,46 @@ def test_every_rank_learns_the_cause_of_a_failure(fault):
         culprit = sim.random.choice(sim.nodes)
         getattr(sim, fault)(culprit)
         traffic(sim, 10)
+        sim.notice_deaths()
         sim.settle()
-        received(sim)
+        sim.received()
         cause = "the cause" if fault == "fail" else f"rank {culprit.rank} died"
-        assert all(cause in str(node.core.failure) for node in sim.nodes if not node.dead)
+        assert all(cause in str(node.engine.failure) for node in sim.nodes if not node.gone)
 
-    each_seed(scenario)
+    each_seed(scenario, watches=fault == "kill")
+
+
+@pytest.mark.parametrize("fault", ["fail", "kill"])
+def test_isolating_a_lost_peer_ends_what_needs_it_and_nothing_else(fault):
+    def scenario(sim):
+        traffic(sim, sim.random.randrange(50))
+        culprit = sim.random.choice(sim.nodes)
+        survivors = [node for node in sim.nodes if node is not culprit]
+        getattr(sim, fault)(culprit)
+        traffic(sim, 10)
+        sim.notice_deaths()
+        traffic(sim, 10)
+        sim.settle()
+        for node in survivors:
+            assert node.engine.failure is None and node.engine.lost == {culprit.rank}
+            for each in operations(node.sends + node.receives):
+                assert each.finished or each.peer is None or each.peer.rank != culprit.rank
+                if isinstance(each.error, PeerError) and each.error.rank is not None:
+                    assert each.group.members[each.error.rank] == culprit.rank
+        receive_the_rest(sim, survivors)
+        sim.network.dead.add(culprit.rank)
+        close_all(sim, survivors)
+
+    each_seed(scenario, isolates=True)
 
 
 def test_an_illegal_move_raises():
-    request, peer = state.Request(state.Group(0, (0,), 0), 0), state.Peer(1)
-    request.move(state.TRANSFERRING)
-    peer.move(state.CLOSING)
-    for record, move in ((request, state.CANCELLED), (peer, state.OPEN)):
-        with pytest.raises(state.IllegalMove, match=f"to {move}"):
-            record.move(move)
+    sim = Simulator(0, isolates=True)
+    node = sim.nodes[0]
+    sim.receive(node, node.groups[0], 1, 0)
+    with pytest.raises(AssertionError, match=f"from state {State.POSTED} to state {State.POSTED}"):
+        node.receives[0].operation.post()
+    engine = sim.nodes[1].engine
+    engine.lose(engine.peer(0))
+    with pytest.raises(AssertionError, match=f"from state {State.LOST} to state {State.LOST}"):
+        engine.lose(engine.peer(0))

@@ -1,18 +1,15 @@
 """Whatever goes wrong in a call, its error is true, and no message is lost or changed."""
 
 import dataclasses
-import gc
 import os
 import resource
 import signal
-import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
-import jobs
 import numpy as np
 import pytest
 
@@ -24,128 +21,6 @@ from commlib_backends import local
 
 PROCESSES = ["mpi", "torch"]
 HOSTS = ["local", *PROCESSES]
-SWEEP = Path(__file__).parent / "interrupt_sweep.py"
-
-
-@pytest.mark.job
-@pytest.mark.parametrize(
-    ("backend", "calls"),
-    [("local", []), ("mpi", ["recv", "send-large"]), ("torch", ["recv"])],
-    ids=HOSTS,
-)
-def test_an_exception_at_each_line_of_each_call(backend, calls):
-    """On the Python source, as compiled code has no lines to interrupt."""
-    command = [sys.executable, SWEEP] if backend == "local" else jobs.under_mpirun(2, SWEEP)
-    result = jobs.run([*command, backend, *calls], {"COMMLIB_COMPILED": "0"}, deadline=3000)
-    assert result.code == 0, result.output
-    counts = [line.split()[2:] for line in result.output.splitlines()]
-    assert len(counts) >= (len(calls) or 15) and all(int(harmless) > 20 for harmless, _ in counts)
-
-
-@contextmanager
-def handling(handler):
-    previous = signal.signal(signal.SIGUSR2, handler)
-    stop = threading.Event()
-
-    def pester():
-        while not stop.wait(0.002):
-            os.kill(os.getpid(), signal.SIGUSR2)
-
-    thread = threading.Thread(target=pester)
-    thread.start()
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGUSR2, lambda *_: None)
-        stop.set()
-        thread.join()
-        signal.signal(signal.SIGUSR2, previous)
-
-
-def is_in_commlib(frame):
-    while frame is not None and frame.f_code.co_name != "guarded":
-        frame = frame.f_back
-    return frame is not None
-
-
-@pytest.mark.skipif(commlib.compiled.IN_USE != "compiled", reason="the source may fail instead")
-@pytest.mark.ranks(2, backends=PROCESSES)
-def test_a_storm_of_signals_loses_nothing_and_fails_nothing(comm):
-    class Preempted(Exception):
-        pass
-
-    raised, caught, got = [], 0, []
-
-    def handler(number, frame):
-        if is_in_commlib(frame) and len(raised) == caught:
-            raised.append(number)
-            raise Preempted
-
-    if comm.rank == 0:
-        for number in range(300):
-            comm.send([np.full(4, number)] * 200, 1)
-            time.sleep(0.0005)
-        return comm.barrier()
-    with handling(handler):
-        while len(got) < 300:
-            try:
-                message = comm.recv(0)
-            except Preempted:
-                caught += 1
-            else:
-                got.append(message[-1][0])
-    comm.barrier()
-    assert got == list(range(300)) and caught == len(raised) > 0
-
-
-@pytest.mark.skipif(commlib.compiled.IN_USE != "compiled", reason="the source may fail instead")
-@pytest.mark.ranks(2, backends=PROCESSES, device="cpu")
-def test_first_contact_gives_a_signal_no_place_to_fail_the_engine(comm):
-    """A handler can run in any Python function, and must not while the engine's state changes."""
-    engine, entered = comm._view.engine, set()
-
-    def note(frame, event, _):
-        if event == "call" and engine.holds_lock():
-            entered.add(f"{frame.f_code.co_filename}: {frame.f_code.co_name}")
-
-    gc.disable()  # or it would run other objects' finalizers
-    sys.setprofile(note)
-    try:
-        got = [comm.sendrecv(number, 1 - comm.rank, 1 - comm.rank) for number in range(20)]
-    finally:
-        sys.setprofile(None)
-        gc.enable()
-    comm.barrier()  # a peer's goodbye does run Python source
-    assert got == list(range(20)) and not entered
-
-
-@pytest.mark.ranks(2, backends=PROCESSES)
-def test_a_handler_is_refused_every_call_but_close(comm):
-    seen = []
-
-    def handler(number, frame):
-        if is_in_commlib(frame) and not seen:
-            seen.append("entered")
-            for call in (lambda: comm.send(1, 1), request.done, comm.barrier):
-                with pytest.raises(commlib.UsageError, match="signal handler"):
-                    call()
-            comm.close()
-            seen.append(repr(comm))
-
-    if comm.rank:
-        time.sleep(0.5)
-        comm.send("kept", 0)
-        with pytest.raises(commlib.PeerError, match="rank 0 closed"):
-            comm.recv(0)
-        return
-    request = comm.irecv(1, tag=5)
-    threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGUSR2]).start()
-    previous = signal.signal(signal.SIGUSR2, handler)
-    try:
-        assert comm.recv(1) == "kept"
-    finally:
-        signal.signal(signal.SIGUSR2, previous)
-    assert "closed" not in seen[1] and "closed" in repr(comm)
 
 
 @pytest.mark.parametrize("form", ["send", "channel", "sendrecv"])
