@@ -1,10 +1,11 @@
 """Where the time goes, in the cases that miss their goals with no shared memory.
 
-mpirun -n 2 python benchmarks/costs.py
+mpirun -n 2 python benchmarks/costs.py [--rounds 41]
 
 Raw calls take on commlib's duties one at a time, so each row shows what one duty costs.
 """
 
+import argparse
 import threading
 import time
 from pathlib import Path
@@ -20,7 +21,10 @@ from commlib.cli.bench.gloo_peers import connected, dist
 WORLD = MPI.COMM_WORLD
 RANK, PEER = WORLD.rank, 1 - WORLD.rank
 KIB = 1 << 10
-ROUNDS = 41
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--rounds", type=int, default=41)
+ROUNDS = parser.parse_args().rounds
 
 
 def row(*cells):

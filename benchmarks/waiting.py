@@ -1,4 +1,4 @@
-"""Measures the import, a long wait, a ring of four ranks on this machine, and tracing."""
+"""Measures the import, a long wait, rings of 4 and 8 ranks on this machine, and tracing."""
 
 import argparse
 import os
@@ -130,7 +130,7 @@ def main():
     row(*["---"] * 4)
     imports()
     for backend in ("mpi", "torch"):
-        for ranks in (2, 4):
+        for ranks in (2, 4, 8):
             script = [sys.executable, __file__, *sys.argv[1:], "--as-rank", backend]
             subprocess.run([*mpirun.command(ranks), *script], env=mpirun.environment(), check=True)
     print()

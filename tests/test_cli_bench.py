@@ -59,7 +59,7 @@ def test_it_starts_its_own_ranks_and_scores_the_medians(tmp_path):
     assert (saved["format"], saved["backend"], saved["ranks"]) == (1, "mpi", 2)
     assert saved["versions"]["numpy"] == np.__version__
     assert {"raw", "pickle", "pkl5", "three-message handshake"} < set(times["1KiB"])
-    assert saved["shared_memory"] == (commlib.compiled.IN_USE == "compiled")
+    assert saved["shared_memory"]
     small, tree = times["1KiB"], times["tree"]
     scores = {
         (result["name"], score["subject"], score["against"].partition(":")[0]): score["value"]
@@ -69,12 +69,21 @@ def test_it_starts_its_own_ranks_and_scores_the_medians(tmp_path):
     best = min(small[name] for name in ("pickle", "pkl5", "three-message handshake"))
     assert scores["1KiB", "commlib", "raw"] == pytest.approx(small["commlib"] / small["raw"])
     assert scores["1KiB", "commlib", "best shape-free"] == pytest.approx(best / small["commlib"])
-    ratio = tree["commlib"] / tree["pickle"]  # a goal for shared memory is a share of the time
-    expected = ratio if saved["shared_memory"] else 1 / ratio
-    assert scores["tree", "commlib", "pickle"] == pytest.approx(expected)
+    assert scores["tree", "commlib", "pickle"] == pytest.approx(tree["commlib"] / tree["pickle"])
     large = next(result for result in saved["results"] if result["name"] == "all_reduce-16MiB")
     assert all(timing["extra_bytes"] is not None for timing in large["timings"])
     assert result.output.count("must reach") == 1
+
+
+@pytest.mark.parametrize("backend", ["mpi", "torch"])
+def test_a_tensor_is_held_against_raw_mpi_with_an_array(backend, tmp_path):
+    path = tmp_path / "tensor.json"
+    options = "--backend", backend, "--only", "tensor", "--json", path
+    result = jobs.run(jobs.under_mpirun(2, *BENCH, *options, python=jobs.WARM))
+    assert result.code == 0, result.output
+    times, score = medians(path)["tensor"], json.loads(path.read_text())["results"][0]["scores"][0]
+    assert (score["against"], score["must"]) == ("raw MPI", 1.1)
+    assert score["value"] == pytest.approx(times["commlib"] / times["raw MPI"])
 
 
 def test_it_runs_under_torchrun(tmp_path):

@@ -47,7 +47,8 @@ class Goal:
             if subject.extra_bytes is None:
                 return None
             return Score(self.subject, None, self.measure, subject.extra_bytes / MIB, self.must)
-        if (backend, against) in (("mpi", peers.RAW_MPI), ("torch", peers.RAW_GLOO)):
+        own_transport = {"mpi": peers.RAW_MPI, "torch": peers.RAW_GLOO}.get(backend)
+        if against == own_transport and against not in by_name:
             against = peers.RAW
         if against == _BEST:
             rivals = [timing for timing in timings if timing.role == "shape-free"]
@@ -115,12 +116,12 @@ def _all_reduce(size: str, *goals: Goal) -> Case:
 
 _BEATS_ALL = Goal(COMMLIB, "speedup", _BEST, 1, 2)
 _NEW_SHAPES = Goal(ours.NEW_SHAPES, "time", COMMLIB, 1.5)
-_MIDDLING = [_against_mpi(COMMLIB, 1.25, 0.7), Goal(OUT, "time", peers.RAW_MPI)]
+_MIDDLING = [_against_mpi(COMMLIB, 0.9, 0.5), Goal(OUT, "time", peers.RAW_MPI)]
 _ARRAY_GOALS = {
     KIB: [
-        *(_against_mpi(form, 1.5, 0.6) for form in ours.FORMS),
-        *(Goal(form, "time", peers.RAW, 3, 1.5, _MPI) for form in ours.FORMS),
-        *(Goal(form, "time", peers.RAW, 1.5, 1.1, _TORCH) for form in ours.FORMS),
+        *(_against_mpi(form, 0.8, 0.4) for form in ours.FORMS),
+        *(Goal(form, "time", peers.RAW, 1.8, 1.2, _MPI) for form in ours.FORMS),
+        *(Goal(form, "time", peers.RAW, 1.4, 1.1, _TORCH) for form in ours.FORMS),
         Goal(_SLOWEST, "time", _FASTEST, 1.5, 1.2),
         Goal(COMMLIB, "time", peers.PREPARED),
         Goal(ours.CHANNEL_OUT, "time", peers.RAW, 1.7, 1.2, _MPI),
@@ -132,12 +133,14 @@ _ARRAY_GOALS = {
     **dict.fromkeys((16 * KIB, 64 * KIB, 256 * KIB), _MIDDLING),
     MIB: [
         _against_mpi(COMMLIB, 0.9, 0.4),
-        Goal(COMMLIB, "time", peers.RAW, 1.25, 1.05, _APART),
-        Goal(OUT, "time", peers.RAW_MPI),
+        _against_mpi(OUT, 0.8, 0.5),
+        Goal(COMMLIB, "time", peers.RAW, 1.25, 1.05, _MPI),
+        Goal(OUT, "time", peers.RAW, 1.15, 1.05, _MPI),
+        *(Goal(form, "time", peers.RAW, 1.4, 1.1, _TORCH) for form in (COMMLIB, OUT)),
         _NEW_SHAPES,
     ],
     64 * MIB: [
-        _against_mpi(OUT, 1.05, 0.7),
+        _against_mpi(OUT, 0.8, 0.5),
         Goal(OUT, "time", peers.RAW, 1.1, 1.0, _APART),
         Goal(OUT, "memory", None, 32),  # well short of a second copy
         Goal(COMMLIB, "time", peers.FRESH, 1.0, 0.7),
@@ -175,6 +178,7 @@ CASES = [
         KIB,
         lambda field: _array(KIB, field, "torch"),
         [
+            _against_mpi(COMMLIB, 1.1, 0.7),
             Goal(COMMLIB, "speedup", peers.RAW_GLOO, 8, 20, _SHARED),
             Goal(COMMLIB, "speedup", "pkl5", 15, 30),
             _NEW_SHAPES,
@@ -189,7 +193,7 @@ CASES = [
         100 * KIB,
         _tree,
         [
-            Goal(COMMLIB, "time", ours.PICKLE, 0.17, 0.08, _SHARED),
+            Goal(COMMLIB, "time", ours.PICKLE, 0.14, 0.08, _SHARED),
             Goal(COMMLIB, "speedup", ours.PICKLE, 1.5, 3, _MPI),
             Goal(COMMLIB, "speedup", peers.ONE_EACH, 10, 20, _TORCH),
             _NEW_SHAPES,
@@ -223,15 +227,15 @@ CASES = [
     ),
     _all_reduce(
         "1 KiB",
-        _against_mpi(OUT, 2, 0.7),
-        Goal(OUT, "time", peers.RAW, 4, 2, _MPI),
+        _against_mpi(OUT, 0.8, 0.3),
+        Goal(OUT, "time", peers.RAW, 2, 1.2, _MPI),
         Goal(OUT, "time", peers.RAW, 1, 0.5, _TORCH),
     ),
     _all_reduce(
-        "1 MiB", _against_mpi(OUT, 0.9, 0.5), Goal(OUT, "time", peers.RAW, settings=_APART)
+        "1 MiB", _against_mpi(OUT, 0.9, 0.6), Goal(OUT, "time", peers.RAW, settings=_APART)
     ),
     _all_reduce(
-        "16 MiB", _against_mpi(OUT, 0.9, 0.5), Goal(OUT, "time", peers.RAW, 1.15, None, _APART)
+        "16 MiB", _against_mpi(OUT, 0.9, 0.6), Goal(OUT, "time", peers.RAW, 1.15, None, _APART)
     ),
     Case(
         "all_reduce-tree",

@@ -157,17 +157,27 @@ class Field:
         return [
             *entries("commlib", message, ours),
             *entries("raw", native, self.peers.raw(native, self.peers.native(out))),
-            *entries("raw", message, self._on_the_other_transport(message, out)),
+            *entries("raw", *self._raw_mpi(message, out)),
+            *entries("raw", message, self._on_gloo(message, out)),
             *entries("shape-free", native, {} if in_place_only else self.peers.shape_free(native)),
             *entries("shape-free", message, self._pickled(message)),
         ]
 
-    def _on_the_other_transport(self, message: Any, out: Any) -> dict[str, Way]:
-        """Raw MPI for a NumPy array, and for tensors what their users have on gloo."""
+    def _raw_mpi(self, message: Any, out: Any) -> tuple[Any, dict[str, Way]]:
+        """One array as NumPy's, and raw MPI's way to send it, unless "raw" is that already.
+
+        mpi4py is slow to find a tensor's memory, so "raw" with a tensor is an easier peer.
+        """
+        backends = ("torch",) if isinstance(message, np.ndarray) else ("mpi", "torch")
+        if isinstance(message, dict) or self._comm.backend not in backends:
+            return message, {}
+        array = np.asarray(message)
+        ways = self._mpi.raw(array, np.asarray(out))
+        return array, {RAW_MPI: ways[RAW]} if ways else {}
+
+    def _on_gloo(self, message: Any, out: Any) -> dict[str, Way]:
+        """What the users of tensors have on gloo, beyond the backend's own raw calls."""
         backend = self._comm.backend
-        if isinstance(message, np.ndarray):
-            ways = self._mpi.raw(message, out) if backend == "torch" else {}
-            return {RAW_MPI: ways[RAW]} if ways else {}
         if backend not in ("mpi", "torch") or isinstance(messages.leaves(message)[0], np.ndarray):
             return {}
         if isinstance(message, dict):
