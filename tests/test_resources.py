@@ -172,7 +172,7 @@ def test_a_dropped_arrays_memory_is_given_back():
 
 def test_cost_follows_the_peers_and_not_the_world():
     def count(comm):
-        links = len(comm._view.engine.core.peers)
+        links = len(comm._view.engine.peers)
         comm.barrier()
         comm.all_gather(comm.rank)
         comm.all_reduce(np.ones(4))

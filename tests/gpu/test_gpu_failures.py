@@ -160,7 +160,7 @@ def test_a_cold_call_has_a_deadline(comm, thread, monkeypatch):
     """Rank 1 agrees to a sub-group's first collective, and then never calls NCCL."""
     group, x = comm.split(0), cp.zeros(LARGE, "f4")
     if comm.rank:
-        link = type(comm._session.whole.view.gpu_link)
+        link = type(comm._session.whole.gpu_link)
         monkeypatch.setattr(link, "reduce", lambda *_: None)
         with pytest.raises(commlib.PeerError, match="unfinished on the GPU"):
             group.all_reduce(x)
@@ -173,7 +173,7 @@ def test_a_cold_call_has_a_deadline(comm, thread, monkeypatch):
             group.all_reduce(x, timeout=20).get()
         else:
             group.iall_reduce(x)
-            while comm._session.engine.core.failure is None and time.monotonic() < began + 10:
+            while comm._session.engine.failure is None and time.monotonic() < began + 10:
                 time.sleep(0.01)  # any call would drive the engine
         comm.barrier(timeout=20)
     assert time.monotonic() < began + 10
