@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from time import monotonic
+from typing import Any
 
 from commlib._kernel import Operation, Receive, State
 from commlib.errors import UsageError
@@ -13,6 +14,7 @@ from commlib.runtime import deadlines, requests, undoing
 from commlib.runtime.guard import guarded
 
 _SHORTEST_NAP, _LONGEST_NAP = 0.0005, 0.01  # between polls, where no background thread may run
+_SUSPENDED: dict[object, Generator[Any, None, Any]] = {}  # by the task that runs a request
 
 
 def _watch(operation: Operation, observer: Callable[[Operation], None]) -> None:
@@ -35,6 +37,18 @@ def _take_back(receive: Receive) -> None:
         receive.group.engine.give_up(
             receive, UsageError(f"{text}. {deadlines.consequence(receive)}")
         )
+
+
+def resume(request: requests.Request, error: BaseException | None) -> Any:
+    """Takes one step of the current task, whose coroutine is the request itself."""
+    task = asyncio.current_task()
+    steps = _SUSPENDED.pop(task, None)
+    if steps is None and error is not None and isinstance(request._operation, Receive):
+        guarded(_take_back, request._operation)
+    steps = steps or request.__await__()
+    awaited = steps.send(None) if error is None else steps.throw(error)
+    _SUSPENDED[task] = steps
+    return awaited
 
 
 async def until_done(operation: Operation) -> None:

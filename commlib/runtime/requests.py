@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable
+from collections.abc import Coroutine, Generator, Iterable
 from time import monotonic
 from typing import Any
 
@@ -49,10 +49,27 @@ class Request:
         yield from until_done(self._operation).__await__()
         return self.wait()
 
+    def send(self, value: None) -> Any:
+        """Lets asyncio run the request as a task. Programs do not call this."""
+        from commlib.runtime.awaiting import resume
+
+        return resume(self, None)
+
+    def throw(self, error: BaseException) -> Any:
+        """Lets asyncio cancel the request's task. Programs call `cancel`."""
+        from commlib.runtime.awaiting import resume
+
+        return resume(self, error)
+
     def __repr__(self) -> str:
         operation = self._operation
         state = "finished" if _is_over(operation) else "pending"
         return f"<commlib.Request {operation.name} {operation}: {state}>"
+
+
+# asyncio wraps an awaitable that is no coroutine. If that wrapper were cancelled before its first
+# step, as by `wait_for(request, 0)`, the receive would stay posted, and swallow a message.
+Coroutine.register(Request)
 
 
 class Cancelled(UsageError):

@@ -65,3 +65,26 @@ def test_awaiting_requests(comm):
         assert_same(await asyncio.gather(*both), [noise(peer, MIB), None])
 
     asyncio.run(main())
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("has_arrived", [False, True])
+def test_a_task_that_is_cancelled_before_its_first_step_loses_nothing(comm, has_arrived):
+    peer = 1 - comm.rank
+
+    async def main():
+        if has_arrived:
+            comm.send("first", peer)
+        comm.barrier()
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(comm.irecv(peer), 0)
+        asyncio.ensure_future(comm.irecv_any()).cancel()
+        await asyncio.sleep(0)
+        if not has_arrived:
+            comm.barrier()
+            comm.send("first", peer)
+        request = comm.irecv(peer)
+        tasks = [asyncio.ensure_future(request) for _ in range(2)]
+        assert await asyncio.gather(*tasks) == ["first", "first"]
+
+    asyncio.run(main())
