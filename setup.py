@@ -13,7 +13,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError, ExecError
 
 KERNEL = Path("commlib/_kernel")
-FLAGS = ["-O2", "-g0", "-w", "-fwrapv", "-fno-strict-aliasing", "-DNDEBUG"]
+FLAGS = ["-O2", "-g0", "-w", "-fno-plt", "-fwrapv", "-fno-strict-aliasing", "-DNDEBUG"]
 FLAGS += shlex.split(os.environ.get("CFLAGS", ""))  # the last of two flags wins
 
 NO_COMPILER = (

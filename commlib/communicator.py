@@ -11,7 +11,7 @@ from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from commlib import channels
-from commlib._kernel import ANY_RANK
+from commlib._kernel import ANY_RANK, Guarded
 from commlib.arrays.runtime import StreamHandle
 from commlib.collectives import calls, groups, reductions
 from commlib.collectives.broadcast import Barrier, Broadcast
@@ -30,6 +30,9 @@ from commlib.session import Session
 _T = TypeVar("_T")
 
 # Each method returns what the guard gives with no further line, where an interrupt could lose it.
+_SEND, _RECV = Guarded(GroupView.send), Guarded(GroupView.recv)
+_ISEND, _IRECV = Guarded(GroupView.isend), Guarded(GroupView.irecv)
+_ALL_REDUCE = Guarded(GroupView.all_reduce)
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,7 +96,7 @@ class Communicator:
 
     def send(self, obj: Any, dst: int, *, tag: int = 0, timeout: float | None = None) -> None:
         """Sends a message. Returns when the caller may change `obj` (on a GPU: in stream order)."""
-        return guarded(self._view.send, obj, dst, tag, timeout)
+        return _SEND[self._view, obj, dst, tag, timeout]
 
     def recv(
         self,
@@ -110,11 +113,11 @@ class Communicator:
         Arrays arrive in the sender's framework, or in `framework`. `out`, a matching tree, is
         checked whole, then filled in place and returned.
         """
-        return guarded(self._view.recv, "recv", src, tag, out, framework, device, timeout)
+        return _RECV[self._view, "recv", src, tag, out, framework, device, timeout]
 
     def isend(self, obj: Any, dst: int, *, tag: int = 0) -> Request:
         """Starts a send. Leave `obj`'s arrays unchanged until the request is done."""
-        return guarded(self._view.isend, obj, dst, tag)  # type: ignore[no-any-return]
+        return _ISEND[self._view, obj, dst, tag]  # type: ignore[no-any-return]
 
     def irecv(
         self,
@@ -126,7 +129,7 @@ class Communicator:
         device: object = None,
     ) -> Request:
         """Starts a receive. Its request's `wait` gives the message."""
-        return guarded(self._view.irecv, "irecv", src, tag, out, framework, device)  # type: ignore[no-any-return]
+        return _IRECV[self._view, "irecv", src, tag, out, framework, device]  # type: ignore[no-any-return]
 
     def recv_any(
         self,
@@ -138,14 +141,13 @@ class Communicator:
         timeout: float | None = None,
     ) -> tuple[int, Any]:
         """The oldest message with this tag from any rank, as (src, message)."""
-        recv = self._view.recv
-        return guarded(recv, "recv_any", ANY_RANK, tag, out, framework, device, timeout)  # type: ignore[no-any-return]
+        return _RECV[self._view, "recv_any", ANY_RANK, tag, out, framework, device, timeout]  # type: ignore[no-any-return]
 
     def irecv_any(
         self, *, tag: int = 0, out: Any = None, framework: str | None = None, device: object = None
     ) -> Request:
         """Starts a receive from any rank. Its request's `wait` gives (src, message)."""
-        return guarded(self._view.irecv, "irecv_any", ANY_RANK, tag, out, framework, device)  # type: ignore[no-any-return]
+        return _IRECV[self._view, "irecv_any", ANY_RANK, tag, out, framework, device]  # type: ignore[no-any-return]
 
     def probe(self, src: int, *, tag: int = 0, timeout: float | None = None) -> Any:
         """The next message's tree, with an `ArraySpec` for each array. The message stays."""
@@ -237,8 +239,7 @@ class Communicator:
         """
         if self._session.dropped:
             self._session.close_dropped()
-        all_reduce, otherwise = self._view.all_reduce, reductions.all_reduce
-        return guarded(all_reduce, otherwise, obj, op, out, check, name, timeout)
+        return _ALL_REDUCE[self._view, reductions.all_reduce, obj, op, out, check, name, timeout]
 
     def iall_reduce(
         self,

@@ -21,7 +21,7 @@ class TransportError(Exception):
         reraise_interrupt(error)
         self.detail = f"{type(error).__name__}: {error}"
         self.local = bool(
-            isinstance(error, MemoryError)
+            isinstance(error, MemoryError | BufferError)
             or (isinstance(error, CommError) and not isinstance(error, PeerError))
             or _RAN_OUT.search(self.detail)
         )

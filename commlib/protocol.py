@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 ANY_SOURCE = -1
 LANES = 32768  # MPI promises no more tags than this
@@ -26,6 +26,15 @@ def restartable(method: _Method) -> _Method:
     """
     method.is_restartable = True  # type: ignore[attr-defined]
     return method
+
+
+class BareCalls(NamedTuple):
+    """A transport's own compiled functions, with which a small message runs no Python."""
+
+    isend: Callable[[Bytes, int, int], Any]  # as the backend's, but its result may be anything
+    irecv: Callable[[memoryview, int, int], Any]  # the same; it is never given ANY_SOURCE
+    done: Callable[[Any], bool]  # takes either one's result
+    adopt: Callable[[Any], None]  # takes an unfinished receive, before `close` or `abort`
 
 
 class Transfer(Protocol):

@@ -11,7 +11,7 @@ from itertools import count
 from mpi4py import MPI
 
 from commlib.errors import CommTimeout, UsageError
-from commlib.protocol import ANY_SOURCE, LANES, Bytes, Job, restartable
+from commlib.protocol import ANY_SOURCE, LANES, BareCalls, Bytes, Job, restartable
 
 from . import cuda_aware
 from .collectives import MpiCollectives, Request
@@ -49,6 +49,7 @@ class MpiBackend:
         self._receives: dict[int, Request] = {}  # which closing must cancel
         self._numbers = count()
         self._prune_at = _PRUNE_AT
+        self.bare_calls = BareCalls(self._isend, self._irecv, MPI.Request.Test, self._adopt)
         self.gpu = cuda_aware.transport(self._origin) if job.use_gpu and self.thread_safe else None
         self._is_funneled = MPI.Query_thread() < MPI.THREAD_SERIALIZED
         # MPI_Finalize starts by deleting COMM_SELF's attributes, and allows no call once it ends.
@@ -86,6 +87,9 @@ class MpiBackend:
         source = MPI.ANY_SOURCE if src == ANY_SOURCE else src
         start = map(Request, map(self._irecv, ((into, _BYTE),), (source,), (lane,)))
         return [*map(self._receives.setdefault, self._numbers, start)][0]
+
+    def _adopt(self, receive: MPI.Request) -> None:
+        self._receives[next(self._numbers)] = Request(receive)
 
     def idle(self, seconds: float) -> None:
         if seconds:

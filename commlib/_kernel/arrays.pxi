@@ -35,8 +35,9 @@ cdef struct DLPackExchangeAPI:
     int (*to_object)(DLManagedTensor*, PyObject**) except -1
     int (*from_object)(object, DLTensor*) except -1
 
-cdef const char* ITEMSIZES = [1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 4, 8, 8, 16, 2, 1, 1, 1, 1, 1, 1, 1, 1]
-cdef const char* DLPACK_KINDS = [6, 0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 5, 5, 4, 10, 12, 11, 13, 14, 9, 8, 7]
+cdef char[DTYPE_COUNT] ITEMSIZES, DLPACK_KINDS
+ITEMSIZES[:] = [1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 4, 8, 8, 16, 2, 1, 1, 1, 1, 1, 1, 1, 1]
+DLPACK_KINDS[:] = [6, 0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 5, 5, 4, 10, 12, 11, 13, 14, 9, 8, 7]
 cdef char[24] CODE_BY_NUMBER  # NumPy's own type numbers
 cdef char[16][17] CODE_BY_DLPACK  # by kind and item size, for the dtypes that torch holds
 cdef list NUMPY_DTYPES = [BY_NAME.get(name) for name in NUMERIC], TORCH_DTYPES = []
@@ -174,6 +175,12 @@ cdef object new_array(View* view, owner):
     tensor = <object>made
     Py_DECREF(tensor)
     return tensor
+
+
+cdef object new_buffer(cnp.npy_intp nbytes):
+    if nbytes < POOLED:
+        return cnp.PyArray_SimpleNew(1, &nbytes, cnp.NPY_UINT8)
+    return allocate((nbytes,), BYTE)
 
 
 cdef tuple shape_of(View* view):

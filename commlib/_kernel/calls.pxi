@@ -1,23 +1,17 @@
 # A public call, from its arguments to its result. A blocking call is an operation and a wait.
 
-cdef Py_tss_t* THIS_THREAD = PyThread_tss_alloc()
-if THIS_THREAD == NULL or PyThread_tss_create(THIS_THREAD):
-    raise MemoryError
-
-
 cpdef Call current_call():
     """Gives the public call that this thread is in, or None."""
-    found = PyThread_tss_get(THIS_THREAD)
-    return None if found == NULL else <Call>found
+    return None if this_threads_call == NULL else <Call>this_threads_call
 
 
 cdef inline Call running_call():
-    found = PyThread_tss_get(THIS_THREAD)
-    assert found != NULL, "commlib has a bug: this must run inside the guard"
-    return <Call>found
+    assert this_threads_call != NULL, "commlib has a bug: this must run inside the guard"
+    return <Call>this_threads_call
 
 
 @cython.final
+@cython.no_gc
 @cython.freelist(8)
 cdef class Call:
     """Remembers what a public call has started, so that any exception can undo it."""
@@ -28,37 +22,62 @@ cdef class Call:
     cdef public object what
     cdef public list afterwards  # closes that a signal handler has asked for
 
-    def run(self, function, tuple arguments not None):
-        if PyThread_tss_get(THIS_THREAD) != NULL:
-            raise UsageError(
-                "commlib was called from a signal handler, or a finalizer, that interrupted "
-                "another commlib call. Only close is allowed there; set a flag, and act on it later")
-        if PyThread_tss_set(THIS_THREAD, <void*>self):
-            raise MemoryError
+    cdef int unwind(self, error) except -1:
+        global this_threads_call
         try:
-            result = function(*arguments)
-        except BaseException as error:
-            self.unwind(error)  # the guard repeats this, in case an interrupt comes in between
-            raise
-        self.leave()
-        return result
-
-    cpdef unwind(self, error):
-        current = current_call()
-        if current is not None and current is not self:
-            return  # this call was refused, and what the thread holds is the interrupted call's
-        try:
-            PyThread_tss_set(THIS_THREAD, <void*>self)
+            this_threads_call = <void*>self
             if self.engine is not None:
                 self.engine.undo(self, error)
         finally:
             self.leave()
 
     cdef inline int leave(self) except -1:
-        PyThread_tss_set(THIS_THREAD, NULL)
+        global this_threads_call
+        this_threads_call = NULL
         while self.afterwards is not None and self.afterwards:
             self.afterwards[0]()
             del self.afterwards[0]
+
+
+@cython.final
+cdef class Guarded:
+    """Runs a function as a public call: `Guarded(function)[first, second]`.
+
+    It takes its arguments as a subscript, because Python runs signal handlers just after a call
+    into C, but not after a subscript. A handler's exception there would lose the result.
+    """
+    cdef object function
+
+    def __init__(self, function):
+        self.function = function
+
+    def __getitem__(self, tuple arguments not None):
+        global this_threads_call
+        if this_threads_call != NULL:
+            raise UsageError(
+                "commlib was called from a signal handler, or a finalizer, that interrupted "
+                "another commlib call. Only close is allowed there; set a flag, and act on it later"
+            )
+        cdef Call call = Call.__new__(Call)
+        this_threads_call = <void*>call
+        try:
+            result = PyObject_Vectorcall(
+                self.function, PySequence_Fast_ITEMS(arguments), len(arguments), NULL)
+            PyErr_CheckSignals()
+            call.leave()
+        except BaseException as error:
+            try:
+                call.unwind(error)
+            except BaseException as interrupt:
+                call.unwind(interrupt)
+                raise
+            raise
+        return result
+
+
+cdef class Handle:
+    """The base of `commlib.Request`, so that the kernel can make one with no call to Python."""
+    cdef public Operation _operation
 
 
 cdef class Operation:
@@ -74,9 +93,12 @@ cdef class Operation:
     cdef public bint fills_out, on_gpu, outlasts_failure
     cdef public bint is_slow  # whether its work may import a package or run the user's code
     cdef list observers
+    cdef int waiters  # the threads that will do its work as soon as it is due
     cdef long worker  # the thread that is doing its work outside the lock
 
-    def __init__(self, Group group not None, name, Peer peer=None, uint64_t tag=0, bint blocking=True):
+    def __init__(
+        self, Group group not None, name, Peer peer=None, uint64_t tag=0, bint blocking=True
+    ):
         self.group, self.name, self.peer, self.tag, self.blocking = group, name, peer, tag, blocking
 
     cpdef bint advance(self, bint may_block) except -1:
@@ -87,7 +109,7 @@ cdef class Operation:
         """Gives the result, once the operation is done. A waiter's GPU streams wait for it."""
         return self.result
 
-    cpdef release(self):
+    cpdef int release(self) except -1:
         """Drops the memory that the result does not need."""
 
     cdef Operation awaited(self):
@@ -115,7 +137,7 @@ cdef class Operation:
         call.engine = call.engine or self.group.engine
         return self.finished or wait(self.group.engine, self, seconds)
 
-    cpdef check_outcome(self):
+    cpdef int check_outcome(self) except -1:
         """Raises unless the operation is done, and its data is good."""
         if self.error is not None:
             raise self.error
@@ -128,23 +150,23 @@ cdef class Operation:
         """Waits as a blocking call does, and gives the result."""
         if not self.finished and not wait(self.group.engine, self, seconds):
             self.group.time_out(self, seconds)
-        self.check_outcome()
+        Operation.check_outcome(self)
         return self.deliver(False)
 
-    def wait(self, timeout):
+    def wait(self, timeout, /):
         """Waits as a request does, and gives the same result every time."""
-        seconds = Group.seconds(self.group, timeout)
+        seconds = self.group.seconds_for(timeout)
         note_call(self)
         if not self.finished and not wait(self.group.engine, self, seconds):
             raise self.group.still_pending(self, seconds)
-        self.collect()
+        Operation.collect(self)
         if self.error is not None:  # delivering it has failed
             raise self.error
         return self.result
 
-    cpdef collect(self):
+    cpdef int collect(self) except -1:
         """Delivers the result of an operation that is over, or raises its error."""
-        self.check_outcome()
+        Operation.check_outcome(self)
         self.deliver_once(True)
         self.release()
 
@@ -158,7 +180,7 @@ cdef class Operation:
             finally:
                 self.worker *= was_claimed
         if self.fills_out:
-            self.group.engine.deferred.pop(self, None)
+            undefer(self.group.engine, self)
 
     cdef bint claim(self) except -1:
         """Waits until no other thread works on the operation. True if this one did already."""
@@ -193,7 +215,9 @@ cdef class Operation:
 
     cpdef detach(self):
         """Leaves the operation to whichever thread drives the engine, and gives its request."""
-        engine, request = self.group.engine, self.group.new_request(self)
+        engine, kind = self.group.engine, self.group.request_class
+        cdef Handle request = kind.__new__(kind)
+        request._operation = self
         if self.fills_out:
             self.handle = PyWeakref_NewRef(request, None)
         if self.state == TRANSFERRING:
@@ -247,7 +271,8 @@ cdef class Packed(Content):
 cdef inline Encoder write_message(Encoder encoder, content, uint64_t group, uint64_t tag):
     """Writes a frame, but for its length. If it has outgrown its buffer, it is in `spare`."""
     cdef bint is_tree = not isinstance(content, Content), is_packed = isinstance(content, Packed)
-    (<Head*>encoder.take(HEAD))[0] = Head(0, MESSAGE if is_tree or is_packed else NOTE, 0, 0, 0, group, tag)
+    kind = MESSAGE if is_tree or is_packed else NOTE
+    (<Head*>encoder.take(HEAD))[0] = Head(0, kind, 0, 0, 0, group, tag)
     if is_tree:
         encoder.tree(content, 0)
         if encoder.payloads is not None and encoder.array_bytes > encoder.limit - encoder.size:
@@ -279,7 +304,7 @@ cdef class Send(Operation):
     cdef int lane
     cdef bint is_moving
 
-    cpdef start(self, obj):
+    cpdef int start(self, obj) except -1:
         """Starts a public call's send, and raises if it has failed already."""
         note_call(self).send = self
         self.submit(obj, self.group.engine.limit)
@@ -288,13 +313,12 @@ cdef class Send(Operation):
         if not self.finished:
             self.group.check_failure()
 
-    cpdef submit(self, obj, Py_ssize_t limit):
+    cpdef int submit(self, obj, Py_ssize_t limit) except -1:
         self.group.engine.calls += 1
         if not isinstance(obj, Content):
             try:
                 if self.group.trace is None:
-                    self.write(obj, limit)
-                    return
+                    return self.write(obj, limit)
             except NotPlain:
                 pass
             obj = self.group.pack(self, obj, limit)
@@ -312,21 +336,27 @@ cdef class Send(Operation):
         enter(engine)
         try:
             flow = peer.flow_of(self.tag)
-            if flow.backlog.first is None and flow.credit > 0 and peer.state == OPEN and not peer.unsent:
+            may_start = flow.backlog.first is None and flow.credit > 0
+            if may_start and peer.state == OPEN and not peer.unsent:
                 frame = peer.going.reserve(&room)
-            change(engine, <Change>submit, self, self.encode(new_encoder(frame, room, limit), content))
+            encoder = self.encode(new_encoder(frame, room, limit), content)
+            change(engine, <Change>submit, self, encoder)
         finally:
             leave(engine)
 
     cdef inline Encoder encode(self, Encoder encoder, content):
         write_message(encoder, content, self.group.id, self.tag)
-        self.frame, self.payloads, self.nbytes = encoder.spare, encoder.payloads, encoder.array_bytes
-        (<Head*>encoder.start).flags |= PACED * self.is_paced
+        self.frame, self.payloads = encoder.spare, encoder.payloads
+        self.nbytes = encoder.array_bytes
+        if self.is_paced:
+            (<Head*>encoder.start).flags |= PACED
         return encoder
 
     cpdef bint advance(self, bint may_block) except -1:
         staged = self.staged
-        if staged is not None and self.state == QUEUED and all([each.done() for each in staged.staging]):
+        if staged is None or self.state != QUEUED:
+            return self.finished
+        if all([each.done() for each in staged.staging]):
             change(self.group.engine, <Change>send_staged, self, None)
         return self.finished
 
@@ -334,7 +364,7 @@ cdef class Send(Operation):
         if self.slot is not None and not self.blocking:
             self.group.engine.gpu.finish_send(self.slot, self.group.choice if is_waiter else None)
 
-    cpdef release(self):
+    cpdef int release(self) except -1:
         if not (self.on_host or self.on_link):
             self.payloads = self.slot = self.layout = self.staged = None
 
@@ -363,7 +393,7 @@ cdef class Receive(Operation):
     cdef Py_ssize_t nbytes
     cdef uint64_t order
 
-    cpdef start(self):
+    cpdef int start(self) except -1:
         """Starts a public call's receive."""
         note_call(self).receive = self
         if self.group.trace is not None:
@@ -371,7 +401,7 @@ cdef class Receive(Operation):
             self.group.begin_trace(self)
         self.post()
 
-    cpdef post(self):
+    cpdef int post(self) except -1:
         self.from_any = self.peer is None
         self.group.engine.calls += 1
         change(self.group.engine, <Change>post, self, None)
@@ -395,7 +425,7 @@ cdef class Receive(Operation):
         return self.finished
 
     cdef bint check(self, Message message) except -1:
-        """True if the kernel can deliver the message by itself. It changes nothing of the user's."""
+        """True if the kernel can deliver the message by itself. It leaves `out` unchanged."""
         if self.takes_note:
             self.nbytes = message.length - HEAD
             return True
@@ -420,16 +450,17 @@ cdef class Receive(Operation):
     def accept(self, Message message not None, destination, scalars, list buffers, room):
         """Claims the message that Python has checked. Call it under the lock."""
         if self.state == MATCHED and self.message is message:
-            self.destination, self.scalars, self.buffers, self.room = destination, scalars, buffers, room
+            self.destination, self.scalars = destination, scalars
+            self.buffers, self.room = buffers, room
             self.nbytes = destination.layout.nbytes
             change(self.group.engine, <Change>accept, self, message)
 
     def decline(self, Message message not None, error):
-        """Ends the receive, with an error or as a probe, and leaves its message for the next one."""
+        """Ends the receive, with an error or as a probe. Its message waits for the next one."""
         change(self.group.engine, <Change>refuse_offer, self, (message, error))
 
     def put_back(self, error):
-        """Undoes a receive whose result nobody has seen. Its payloads must not be landing in `out`."""
+        """Undoes a receive whose result nobody has seen. No payload may be landing in `out`."""
         self.alone(self.group.engine.locked, put_back, self, error)
 
     cpdef deliver(self, bint is_waiter):
@@ -450,7 +481,7 @@ cdef class Receive(Operation):
         try:
             decoder = message.decoder()
             decoder.buffers = message.buffers
-            decoder.tree(self.out, 0)
+            value = decoder.tree(self.out, 0)
         except (NotPlain, KeyError, IndexError):
             decoder = None
         finally:
@@ -459,9 +490,9 @@ cdef class Receive(Operation):
         if decoder is None:
             return self.group.refuse_late(self, UsageError("out was changed while it was in use"))
         note_changes(decoder.tensors)
-        return self.out
+        return value
 
-    cpdef release(self):
+    cpdef int release(self) except -1:
         self.message = self.value = self.destination = self.scalars = self.streams = self.out = None
 
 
@@ -489,7 +520,6 @@ cdef class Group:
     """A communicator's ranks, and the calls on them. `commlib.runtime.view` completes the class.
 
     Outside a group's own arguments and errors, a rank is its number in the whole communicator.
-    The kernel writes `Group.check(group)`, as `group.check()` would first look for an override.
     """
     cdef readonly Engine engine
     cdef readonly uint64_t id  # 0 for the whole communicator
@@ -504,13 +534,17 @@ cdef class Group:
     cdef readonly Py_ssize_t collectives_started, collectives_finished
     cdef readonly dict plans
     cdef public Py_ssize_t piece_bytes  # of a reduction over messages; 0 if that is not its way
-    cdef dict places, contacts
+    cdef public type request_class
+    cdef dict places
+    cdef list contacts  # the peer of each rank that has been used
+    cdef int strangers  # how many have not
 
     def __init__(self, Engine engine not None, uint64_t id, tuple members not None):
         self.engine, self.id, self.members, self.size = engine, id, members, len(members)
         self.places = {member: place for place, member in enumerate(members)} if id else None
         self.rank = self.rank_of(engine.rank)
-        self.unreported, self.tasks, self.plans, self.contacts = [], [], {}, {}
+        self.unreported, self.tasks, self.plans = [], [], {}
+        self.contacts, self.strangers = [None] * self.size, self.size
 
     cpdef int rank_of(self, int member) except -1:
         return member if self.places is None else self.places[member]
@@ -519,50 +553,75 @@ cdef class Group:
         if self.engine.failure is not None:
             self.engine.check(self)
 
-    cpdef check(self):
+    def check(self):
         """Raises unless the group can be used."""
+        self.check_usable()
+
+    cdef inline int check_usable(self) except -1:
+        engine = self.engine
+        if self.closed or engine.failure is not None or engine.gpu_in_use or not engine.threaded:
+            self.check_closely()
+
+    cdef int check_closely(self) except -1:
         if self.closed:
             raise UsageError("the communicator is closed")
         self.check_failure()
         if self.engine.gpu_in_use and self.engine.isolates:
             self.engine.gpu.check_delivered()
-        if not self.engine.threaded:
-            self.engine.check_thread()
+        self.engine.check_thread()
 
-    cpdef double seconds(self, timeout) except -1:
+    def seconds(self, timeout):
+        return self.seconds_for(timeout)
+
+    cdef inline double seconds_for(self, timeout) except -1:
         if timeout is None:
             return self.engine.timeout
         return timeout if is_seconds(timeout) else self.checked_seconds(timeout)
 
-    cpdef Peer peer(self, rank, name):
+    def peer(self, rank, name):
         """Checks the communicator and the rank, and makes contact."""
-        Group.check(self)
-        cdef Peer peer = self.contacts.get(rank) if type(rank) is int else None
-        if peer is None:
-            rank = self.checked_rank(rank, name)
-            peer = self.contacts[rank] = self.engine.locked(self.engine.contact, self.members[rank])
+        return self.named_peer(rank, name)
+
+    cdef inline Peer named_peer(self, rank, name):
+        self.check_usable()
+        place = small_number(rank)
+        return self.peer_at(place if 0 <= place < self.size else self.checked_rank(rank, name))
+
+    cdef inline Peer peer_at(self, Py_ssize_t rank):
+        peer = <Peer>PySequence_Fast_ITEMS(self.contacts)[rank]
+        return self.make_contact(rank) if peer is None else peer
+
+    cdef Peer make_contact(self, Py_ssize_t rank):
+        peer = self.engine.locked(self.engine.contact, self.members[rank])
+        self.strangers -= self.contacts[rank] is None
+        self.contacts[rank] = peer
         return peer
 
     cdef inline uint64_t user_tag(self, tag) except? 0:
-        cdef int overflow
-        number = PyLong_AsLongLongAndOverflow(tag, &overflow) if type(tag) is int else -1
+        number = small_number(tag)
         return number if 0 <= number <= MAX_TAG else <uint64_t>self.checked_tag(tag)
 
-    cpdef Send new_send(self, name, dst, tag, bint blocking):
+    def new_send(self, name, dst, tag, bint blocking):
+        return self.make_send(name, dst, tag, blocking)
+
+    cdef inline Send make_send(self, name, dst, tag, bint blocking):
         cdef Send send = Send.__new__(Send)
         send.group, send.name, send.blocking = self, name, blocking
-        send.peer, send.tag = Group.peer(self, dst, "dst"), self.user_tag(tag)
+        send.peer, send.tag = self.named_peer(dst, "dst"), self.user_tag(tag)
         return send
 
-    cpdef Receive new_receive(self, name, src, tag, out, framework, device, bint blocking):
+    def new_receive(self, name, src, tag, out, framework, device, bint blocking):
+        return self.make_receive(name, src, tag, out, framework, device, blocking)
+
+    cdef Receive make_receive(self, name, src, tag, out, framework, device, bint blocking):
         cdef Receive receive = Receive.__new__(Receive)
         receive.group, receive.name, receive.blocking, receive.out = self, name, blocking, out
         if src is not ANYONE:
-            receive.peer = Group.peer(self, src, "src")
+            receive.peer = self.named_peer(src, "src")
         else:  # only a peer in contact is noticed if it dies
-            Group.check(self)
-            for rank in range(self.size if len(self.contacts) < self.size else 0):
-                self.peer(rank, "rank")
+            self.check_usable()
+            for rank in range(self.size if self.strangers else 0):
+                self.peer_at(rank)
         receive.tag = self.user_tag(tag)
         if framework is not None or device is not None:
             self.set_options(receive, framework, device)
@@ -579,41 +638,48 @@ cdef class Group:
             return True
         return "cupy" in IMPORTED and "cupy" not in HOST_ONLY
 
-    def send(self, obj, dst, tag, timeout):
-        seconds = Group.seconds(self, timeout)
-        send = Group.new_send(self, "send", dst, tag, True)
+    def send(self, obj, dst, tag, timeout, /):
+        seconds = self.seconds_for(timeout)
+        send = self.make_send("send", dst, tag, True)
         send.start(obj)
         if send.state != DONE:
             send.complete(seconds)
 
-    def isend(self, obj, dst, tag):
-        send = Group.new_send(self, "isend", dst, tag, False)
+    def isend(self, obj, dst, tag, /):
+        send = self.make_send("isend", dst, tag, False)
         send.start(obj)
-        return send.detach()
+        return Operation.detach(send)
 
-    def recv(self, name, src, tag, out, framework, device, timeout):
-        seconds = Group.seconds(self, timeout)
-        receive = Group.new_receive(self, name, src, tag, out, framework, device, True)
+    def recv(self, name, src, tag, out, framework, device, timeout, /):
+        seconds = self.seconds_for(timeout)
+        receive = self.make_receive(name, src, tag, out, framework, device, True)
         receive.start()
-        return receive.complete(seconds)
+        return Operation.complete(receive, seconds)
 
-    def irecv(self, name, src, tag, out, framework, device):
-        receive = Group.new_receive(self, name, src, tag, out, framework, device, False)
+    def irecv(self, name, src, tag, out, framework, device, /):
+        receive = self.make_receive(name, src, tag, out, framework, device, False)
         receive.start()
         receive.advance(not self.engine.threaded)
         self.check_failure()
-        return receive.detach()
+        return Operation.detach(receive)
 
-    def all_reduce(self, otherwise, obj, op, out, check, name, timeout):
+    def all_reduce(self, otherwise, obj, op, out, check, name, timeout, /):
         """Reduces a plain tree that has a plan. Any other goes to `otherwise`, which makes one."""
-        Group.check(self)
-        cdef bint is_valid = (name is None or type(name) is str) and (timeout is None or is_seconds(timeout))
+        self.check_usable()
+        cdef bint is_valid = name is None or type(name) is str
+        is_valid &= timeout is None or is_seconds(timeout)
         reduction = plain_reduction(self, obj, op, out, check) if is_valid else None
         if reduction is None:
             return otherwise(self, obj, op, out, check, name, timeout)
         cdef Task task = Task.__new__(Task)
         task.begin(self, "all_reduce", reduction, True, name)
-        return task.run(Group.seconds(self, timeout))
+        return task.run(self.seconds_for(timeout))
+
+
+cdef inline int64_t small_number(value) noexcept:
+    """Gives a plain int's value, or -1 for anything else and for one that is too long."""
+    cdef int overflow
+    return PyLong_AsLongLongAndOverflow(value, &overflow) if type(value) is int else -1
 
 
 cdef inline bint is_seconds(timeout) except -1:

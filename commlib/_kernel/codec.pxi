@@ -39,6 +39,7 @@ cdef class Leaf:
 
 
 @cython.final
+@cython.no_gc
 @cython.freelist(16)
 cdef class Span:
     """An array that is reduced where it lies, and the array for its result."""
@@ -49,6 +50,7 @@ cdef class Span:
 
 
 @cython.final
+@cython.no_gc
 @cython.freelist(8)
 cdef class Encoder:
     """Writes into the buffer that it is given, and moves to its own if that is too short."""
@@ -218,7 +220,9 @@ cdef class Encoder:
             index = node
             if index < 0:
                 return self.value(None if scalars is None else scalars[~index])
-            return self.node(TIE, index) if index < self.arrays else self.leaf(leaves[index], direct)
+            if index < self.arrays:
+                return self.node(TIE, index)
+            return self.leaf(leaves[index], direct)
         items, keys = node.items, None
         if type(node) is DictNode:
             keys = node.keys
@@ -264,6 +268,7 @@ cdef inline Encoder new_encoder(char* start, Py_ssize_t room, Py_ssize_t limit):
 
 
 @cython.final
+@cython.no_gc
 @cython.freelist(8)
 cdef class Decoder:
     """Trusts no byte, and reads each length only once, as a neighbour could still change it."""
@@ -334,6 +339,9 @@ cdef class Decoder:
 
     cdef object key(self, int depth):
         kind = self.byte()
+        if kind == STR:
+            length = self.number()
+            return key_text(self.take(length), length)
         if kind != TUPLE or depth >= MAX_DEPTH:
             return self.scalar(kind)
         return tuple([self.key(depth + 1) for _ in range(self.number())])
@@ -356,7 +364,8 @@ cdef class Decoder:
 
     cdef Py_ssize_t payload(self, Py_ssize_t nbytes) except -1:
         """Gives the number of the next host payload, which must have this size."""
-        if self.sizes is None or self.payloads == len(self.sizes) or self.sizes[self.payloads] != nbytes:
+        sizes = self.sizes
+        if sizes is None or self.payloads == len(sizes) or sizes[self.payloads] != nbytes:
             raise ProtocolError("a frame's payloads do not match its header")
         self.payloads += 1
         return self.payloads - 1
@@ -369,7 +378,9 @@ cdef class Decoder:
 
     cdef inline bint has_overlap(self) except -1:
         extents = self.extents
-        return extents is not None and overlap(<Extent*>extents.start, extents.size // sizeof(Extent))
+        if extents is None:
+            return False
+        return overlap(<Extent*>extents.start, extents.size // sizeof(Extent))
 
     cdef int note_extent(self, char* start, Py_ssize_t nbytes) except -1:
         if self.extents is None:
@@ -467,7 +478,9 @@ cdef class Decoder:
         if is_parked:
             buffer = self.buffers[number]
         elif view.is_tensor:
-            buffer = allocate((view.nbytes,), BYTE)
+            buffer = new_buffer(view.nbytes)
+        elif view.nbytes < POOLED:
+            buffer = new_array(view, None)
         else:
             buffer = allocate(shape_of(view), numpy_dtype(view.dtype))
         if is_payload and not is_parked:
@@ -488,7 +501,7 @@ cdef class Decoder:
         number = self.payload(view.nbytes)
         if number == len(self.buffers):
             self.buffers.append(window(view.data, view.nbytes, out, True) if self.may_lend
-                                else allocate((view.nbytes,), BYTE))
+                                else new_buffer(view.nbytes))
         landed = exactly(self.buffers[number], view.nbytes)
         if landed != view.data and not self.is_dry:
             with nogil:
@@ -518,7 +531,10 @@ cdef class Decoder:
             items.append(self.describe(depth + 1))
         if kind < DICT:
             return ListNode(items) if kind == LIST else TupleNode(items)
-        node = ClassNode(items, first, keys, static) if kind == CLASS else DictNode(items, keys, first)
+        if kind == CLASS:
+            node = ClassNode(items, first, keys, static)
+        else:
+            node = DictNode(items, keys, first)
         node.check()
         if kind == CLASS:
             self.classes.append(node)
@@ -532,7 +548,8 @@ cdef class Decoder:
         if code == SPELLED_OUT:
             length = self.number()
             name = self.take(length)[:length]
-        format = format_for(place & ~ON_LINK if place & ON_GPU else place, code, name, self.may_import)
+        home = place & ~ON_LINK if place & ON_GPU else place
+        format = format_for(home, code, name, self.may_import)
         view.shape = &shape[0]
         self.shape(&view, format.itemsize)
         leaf = Leaf(format, shape_of(&view), view.nbytes)
@@ -553,6 +570,26 @@ cdef class Decoder:
         return tree, self.leaves, self.scalars, self.classes, self.direct
 
 
+cdef list RECENT_KEYS = [""] * 1024
+
+
+cdef object key_text(char* data, Py_ssize_t length):
+    """Decodes a key. Keys recur, and one that is kept needs no memory and has its hash ready."""
+    cdef size_t place = 0
+    cdef Py_ssize_t kept_length
+    if length > 128:
+        return PyUnicode_DecodeUTF8(data, length, NULL)
+    for at in range(length):
+        place = 33 * place + <uint8_t>data[at]
+    text = RECENT_KEYS[place % 1024]
+    kept = PyUnicode_AsUTF8AndSize(text, &kept_length)
+    if kept == NULL:
+        PyErr_Clear()
+    if kept == NULL or kept_length != length or memcmp(kept, data, length):
+        text = RECENT_KEYS[place % 1024] = PyUnicode_DecodeUTF8(data, length, NULL)
+    return text
+
+
 cdef inline Decoder new_decoder(char* start, Py_ssize_t first, Py_ssize_t end):
     cdef Decoder decoder = Decoder.__new__(Decoder)
     decoder.start, decoder.at, decoder.end = start, start + first, start + end
@@ -566,7 +603,7 @@ cdef Decoder header_decoder(bytes header):
 
 
 cdef int leave_to_python(error) except -1:
-    """Ends an attempt on a plain tree. Python's own attempt then says what is wrong, if anything."""
+    """Ends an attempt on a plain tree. Python's own attempt then says what is wrong."""
     if type(error) is not NotPlain and is_interrupt(error):
         raise error
 

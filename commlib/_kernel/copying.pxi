@@ -41,10 +41,10 @@ cdef class Neighbour:
     cdef readonly int refusal  # an errno, if the kernel allows no copies
     cdef Claims* going
     cdef Claims* coming
-    cdef Region gate  # a write leaves a token in its first page before the data, and the second after
+    cdef Region gate  # a write marks its first page before the data, and its second page after
     cdef uint64_t arrays, chunk_count
     cdef bint is_copying, is_refused, may_write, is_gone
-    cdef double next_pulse
+    cdef double next_pulse, next_proof
 
     def __init__(self, int pid, uint64_t proof_at, uint64_t proof, int descriptor):
         self.pid, self.proof_at, self.proof, self.descriptor = pid, proof_at, proof, descriptor
@@ -69,7 +69,8 @@ cdef class Neighbour:
     cdef bint is_writing(self) noexcept:
         """True if the sender has claimed a chunk of the present array that it has yet to write."""
         chunks = load_word(&self.coming.chunks)
-        return self.is_copying and <uint32_t>load_word(&self.coming.writes) + back(chunks) < self.chunk_count
+        writes = <uint32_t>load_word(&self.coming.writes)
+        return self.is_copying and writes + back(chunks) < self.chunk_count
 
     cdef bint is_dead(self) noexcept:
         return self.descriptor >= 0 and lockf(self.descriptor, F_TEST, 1) == 0
@@ -79,7 +80,9 @@ cdef bint has_gone(Ring ring) noexcept:
     """True if the neighbour has died, and all that it left in the ring has been read."""
     neighbour, peer = ring.neighbour, ring.peer
     if neighbour.is_gone:
-        return not ring.has_frame() if peer.listening and peer.coming is ring else len(peer.unsent) > 0
+        if peer.listening and peer.coming is ring:
+            return not ring.has_frame()
+        return len(peer.unsent) > 0
     now = monotonic()
     if now > neighbour.next_pulse:
         neighbour.next_pulse, neighbour.is_gone = now + 0.002, neighbour.is_dead()
@@ -118,7 +121,8 @@ cdef int copy_in(Ring ring) except -1:
         chunks = load_word(&claims.chunks)
     if front(chunks) >= back(chunks) and not neighbour.is_writing():
         neighbour.is_copying = False
-        is_spoilt = neighbour.is_refused or load_word(&claims.writes) >> 32 or load_word(&claims.has_given_up)
+        is_spoilt = neighbour.is_refused or load_word(&claims.writes) >> 32
+        is_spoilt = is_spoilt or load_word(&claims.has_given_up)
         end_copy(ring, message, not is_spoilt)
 
 
@@ -130,7 +134,7 @@ cdef int end_copy(Ring ring, Message message, bint is_whole) except -1:
         message.transfers = []  # which says that pieces are due
         signal(ring.engine, ring.peer, WANTED, message.serial, message.index)
     elif message.index == len(message.host_sizes):
-        del ring.incoming[0]
+        drop_first(ring.incoming)
         signal(ring.engine, ring.peer, TAKEN, message.serial)
         part_received(ring.engine, message)
 
@@ -163,7 +167,9 @@ cdef int copy_out(Ring ring) except -1:
     nbytes = min(chunk_bytes(nbytes), nbytes - start)
     with nogil:  # a write that waited for a disk beyond the gate could not be stopped
         page_in(source + start, nbytes)
-    neighbour.may_write = neighbour.read(neighbour.proof_at, NULL, 0) == 0
+    if (now := monotonic()) > neighbour.next_proof:  # no process's id is used again that fast
+        neighbour.may_write = neighbour.read(neighbour.proof_at, NULL, 0) == 0
+        neighbour.next_proof = now + 0.001
     chunks = load_word(&claims.chunks)
     if (chunks ^ first) & ~<uint64_t>0xFFFF0000 or front(chunks) >= back(chunks):
         return 0
@@ -180,7 +186,7 @@ cdef int copy_out(Ring ring) except -1:
 
 
 cdef int stream_out(Ring ring) except -1:
-    """Writes pieces of the payloads that the neighbour could not copy. It leaves room for frames."""
+    """Writes pieces of the payloads that the neighbour could not copy. Frames keep some room."""
     cdef Py_ssize_t room, nbytes, size
     cdef Send send
     for _ in range(64):
@@ -200,7 +206,9 @@ cdef int stream_out(Ring ring) except -1:
                 part_sent(ring.engine, send, True)
 
 
-cdef int stream_in(Engine engine, Peer peer, uint64_t serial, char* data, Py_ssize_t size) except -1:
+cdef int stream_in(
+    Engine engine, Peer peer, uint64_t serial, char* data, Py_ssize_t size
+) except -1:
     cdef Message message = peer.receiving.get(serial)
     if message is None or not message.route.is_shared or message.transfers is None:
         raise ProtocolError("it sent a piece of a payload that nobody had asked for")

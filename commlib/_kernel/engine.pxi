@@ -13,6 +13,7 @@ cdef enum:
     FRAMES_PER_POLL = 64  # from one peer
 
 ctypedef int (*Change)(Engine, object, object) except -1
+ctypedef int (*UncheckedChange)(Engine, object, object) noexcept
 
 
 @cython.final
@@ -78,6 +79,7 @@ cdef class Engine:
 
     cdef Lock lock
     cdef object isend, irecv, interrupt
+    cdef object send_frame, receive_frame, frame_has_ended, leave_frame
     cdef bint is_restartable, spins_little, talks_to_itself
     cdef list polled, faults, abandoned
     cdef dict hellos  # by source: a buffer, and its receive if that is posted
@@ -97,6 +99,9 @@ cdef class Engine:
         self.is_restartable = all([
             hasattr(call, "is_restartable") and not hasattr(call, "__wrapped__")
             for call in (self.isend, self.irecv)])
+        bare = getattr(backend, "bare_calls", None) if self.is_restartable else None
+        calls = bare or (self.isend, self.irecv, IS_DONE, None)
+        self.send_frame, self.receive_frame, self.frame_has_ended, self.leave_frame = calls
         self.lock = Lock() if self.threaded else ONE_AT_A_TIME
         self.senders, self.unanswered, self.held, self.discards, self.asks = {}, {}, {}, {}, {}
         self.unfinished, self.snapshots, self.deferred, self.peers = {}, {}, {}, {}
@@ -274,9 +279,19 @@ cdef class Engine:
         self.hellos, self.polled, self.nudge, self.unanswered = {}, [], None, {}
         for peer in self.peers.values():
             return_frame(peer)
+            peer.backend.leave_arrival()
             peer.state, peer.ring, peer.listening = LOST, None, False
             peer.going = peer.coming = peer.backend
         return in_use
+
+
+cdef inline void drop_first(list items) noexcept:
+    """Is `del items[0]`, but keeps the memory of a list that becomes empty."""
+    slots, count = PySequence_Fast_ITEMS(items), len(items) - 1
+    first = slots[0]
+    memmove(slots, slots + 1, count * sizeof(PyObject*))
+    Py_SET_SIZE(items, count)
+    Py_DECREF(<object>first)
 
 
 cdef inline void enter(Engine engine) noexcept:
@@ -286,16 +301,18 @@ cdef inline void enter(Engine engine) noexcept:
     engine.depth += 1
 
 
-cdef inline int leave(Engine engine) except -1:
+cdef int leave(Engine engine) except -1:
     if engine.depth == 1 and (engine.faults or engine.interrupt is not None or engine.sleepers
-                              or has_own_work(engine.own)):
+                              or engine.talks_to_itself and has_own_work(engine.own)):
         return leave_slowly(engine)
     engine.depth -= 1
     engine.lock.release()
 
 
 cdef inline bint has_own_work(Peer own) noexcept:
-    return own.state == OPEN and (own.ring.written != own.ring.read or own.unsent or own.ring.incoming)
+    if own.state != OPEN:
+        return False
+    return own.ring.written != own.ring.read or own.unsent or own.ring.incoming
 
 
 cdef int leave_slowly(Engine engine) except -1:
@@ -305,7 +322,6 @@ cdef int leave_slowly(Engine engine) except -1:
             if engine.faults:
                 engine.membership.blame(*engine.faults.pop(0))
             else:
-                engine.talks_to_itself = True
                 poll_peer(engine, engine.own, None, 1, False)
         if engine.sleepers and engine.progress != engine.progress_before:
             ring_bell(engine.bell)  # another thread may be asleep on what this one has done
@@ -320,10 +336,18 @@ cdef int leave_slowly(Engine engine) except -1:
         raise interrupt
 
 
-cdef int change(Engine engine, Change function, first, second) except -1:
+cdef inline int change(Engine engine, Change function, first, second) except -1:
     enter(engine)
+    result = (<UncheckedChange>function)(engine, first, second)  # as `try` is not free
+    if result < 0:
+        return leave_torn(engine)
+    leave(engine)
+    return result
+
+
+cdef int leave_torn(Engine engine) except -1:
     try:
-        return function(engine, first, second)
+        raise_pending()
     except BaseException as error:
         tear(engine, error)
         raise
@@ -348,9 +372,16 @@ cdef object repeat(Engine engine, function, tuple arguments):
         try:
             return function(*arguments)
         except BaseException as error:
-            if engine.interrupt is not None or not is_interrupt(error):
+            if not is_deferred(engine, error):
                 raise
-            engine.interrupt = error
+
+
+cdef bint is_deferred(Engine engine, error) except -1:
+    """Keeps a signal's exception until the lock is released, unless it has one already."""
+    if engine.interrupt is not None or not is_interrupt(error):
+        return False
+    engine.interrupt = error
+    return True
 
 
 cdef int greet(Engine engine, peer, hello) except -1:
@@ -389,13 +420,14 @@ cdef int say_goodbye(Engine engine, peer, frame) except -1:
 
 cdef int review_all(Engine engine, peer, _) except -1:
     cdef Queue queue
-    for group, tag in [(queue.group, queue.tag) for queue in peer.all_queues() + engine.anyone.all_queues()]:
+    queues = peer.all_queues() + engine.anyone.all_queues()
+    for group, tag in [(queue.group, queue.tag) for queue in queues]:
         review(engine, peer, (<Peer>peer).queue(group, tag))
 
 
 # Polling.
 
-cdef int poll(Engine engine, Operation awaited, bint everything) except -1:
+cdef inline int poll(Engine engine, Operation awaited, bint everything) except -1:
     """Asks the transport what has ended, without waiting. A waiter's own peer is asked most."""
     engine.polls += 1
     if everything or awaited.peer is None or engine.polls % 16 == 0:
@@ -404,14 +436,18 @@ cdef int poll(Engine engine, Operation awaited, bint everything) except -1:
     else:
         change(engine, <Change>poll_awaited, awaited, None)
     if (engine.held or engine.discards or engine.asks) and engine.failure is None:
-        now = engine.now()
-        if now >= engine.next_parking:
-            engine.next_parking, due = now + 0.001, []
-            change(engine, list_due, due, None)
-            for message in due:
-                memory = engine.find_memory(message)
-                if memory is not None:
-                    change(engine, <Change>park, message, memory)
+        park_what_is_due(engine)
+
+
+cdef int park_what_is_due(Engine engine) except -1:
+    now = engine.now()
+    if now >= engine.next_parking:
+        engine.next_parking, due = now + 0.001, []
+        change(engine, list_due, due, None)
+        for message in due:
+            memory = engine.find_memory(message)
+            if memory is not None:
+                change(engine, <Change>park, message, memory)
 
 
 cdef int list_due(Engine engine, due, _) except -1:
@@ -436,7 +472,7 @@ cdef int poll_all(Engine engine, awaited, hurried) except -1:
         has_parted |= peer.state != OPEN
     if has_parted:
         for peer in engine.polled:
-            peer.is_polled = peer.state == OPEN or peer.state == LEAVING or not engine.has_parted(peer)
+            peer.is_polled = peer.state in (OPEN, LEAVING) or not engine.has_parted(peer)
         engine.polled = [peer for peer in engine.polled if peer.is_polled]
     if engine.unanswered:
         repeat(engine, engine.membership.answer_goodbyes, ())
@@ -455,9 +491,11 @@ cdef int poll_hellos(Engine engine) except -1:
         while engine.unheard or source != ANY_SOURCE:
             if entry[1] is None:
                 entry[1] = start_transfer(engine, engine.irecv, entry[0], source, HELLO_LANE)
-            if not has_ended(engine, entry[1], source, 1):
+            if not has_ended(engine, IS_DONE, entry[1], source, 1):
                 break
-            entry[1], engine.unheard, engine.progress = None, engine.unheard - 1, engine.progress + 1
+            entry[1] = None
+            engine.unheard -= 1
+            engine.progress += 1
             repeat(engine, engine.membership.hear_hello, (entry[0],))
             faults = len(engine.faults)
         is_faulty = source in engine.peers and (<Peer>engine.peers[source]).is_faulty
@@ -465,7 +503,9 @@ cdef int poll_hellos(Engine engine) except -1:
             engine.abandoned.append(engine.hellos.pop(source))
 
 
-cdef int poll_peer(Engine engine, Peer peer, Operation awaited, int polls, bint is_hurried) except -1:
+cdef int poll_peer(
+    Engine engine, Peer peer, Operation awaited, int polls, bint is_hurried
+) except -1:
     """Reads a peer's frames, up to the one that matches `awaited`, and moves its payloads."""
     cdef char* frame
     cdef bint is_unmatched = awaited is not None and awaited.state == POSTED
@@ -532,7 +572,9 @@ cdef int read_from(Engine engine, Peer peer, char* frame, Py_ssize_t size, owner
             advance_flow(engine, peer, flow)
 
 
-cdef int read_signal(Engine engine, Peer peer, Head* head, uint64_t value, char* data, Py_ssize_t size) except -1:
+cdef int read_signal(
+    Engine engine, Peer peer, Head* head, uint64_t value, char* data, Py_ssize_t size
+) except -1:
     flow = peer.flow_of(head.tag)
     if value >= <uint64_t>VAST:
         raise ProtocolError("a frame has too large a number")
@@ -587,11 +629,13 @@ cdef bint wait(Engine engine, Operation operation, double seconds) except -1:
     cdef bint is_over = False, sleeps, spins
     if operation.advance(True):
         return True
-    Engine.check_thread(engine)
+    if not engine.threaded:
+        engine.check_thread()
     start = now = moved_at = monotonic()
     # After a long wait it hardly spins, as the peer may be waiting for this very processor.
     cdef double spin_seconds = 2e-6 if engine.spins_little else 30e-6
     engine.waiters += 1
+    operation.waiters += 1
     try:
         while True:
             progress, awaited = engine.progress, operation.awaited()
@@ -622,6 +666,9 @@ cdef bint wait(Engine engine, Operation operation, double seconds) except -1:
     finally:
         engine.waiters -= 1
         engine.calls += 1
+        operation.waiters -= 1
+        if operation.state == MATCHED and not operation.blocking:
+            engine.deferred[operation] = None
     operation.group.wait_seconds += now - start
     engine.spins_little = now - moved_at > 100e-6
     return is_over
@@ -640,7 +687,9 @@ cdef bint must_sleep(Engine engine, Operation awaited) except -1:
     return len(engine.natives) > 0
 
 
-cdef int pause(Engine engine, Py_ssize_t progress, double quiet, double most, bint sleeps) except -1:
+cdef int pause(
+    Engine engine, Py_ssize_t progress, double quiet, double most, bint sleeps
+) except -1:
     """Idles for longer the longer it has been quiet, so that lateness stays in proportion.
 
     It does not sleep if anything has happened since the engine's count was `progress`.
@@ -678,11 +727,13 @@ cdef void sleep(Engine engine, double seconds) noexcept:
             has_work |= peer.listening and peer.coming is peer.ring and peer.ring.has_frame()
             has_work |= len(peer.ring.incoming) > 0 and not peer.ring.neighbour.is_writing()
             has_work |= len(peer.sending) > 0 and is_wanted_here(peer.ring.neighbour)
-    if not has_work:
-        engine.sleepers += 1
-        with nogil:
+    engine.sleepers += 1
+    with nogil:  # in any case, as the caller may be waiting for another thread
+        if has_work:
+            sched_yield()
+        else:
             sleep_on(words + RINGS, ticket, seconds)
-        engine.sleepers -= 1
+    engine.sleepers -= 1
     add_word(words + SLEEPERS, -1)
 
 

@@ -74,8 +74,12 @@ cdef enum:
 
 cdef inline int move(State* state, State to) except -1:
     if not MOVES[<int>state[0]] >> to & 1:
-        raise AssertionError(f"commlib has a bug: it moved from state {state[0]} to state {to}")
+        return refuse_move(state[0], to)
     state[0] = to
+
+
+cdef int refuse_move(State state, State to) except -1:
+    raise AssertionError(f"commlib has a bug: it moved from state {state} to state {to}")
 
 
 @cython.final
@@ -95,7 +99,8 @@ cdef class Line:
         if item is not self.first:
             del self.rest[item]
         else:
-            self.first = self.rest.popitem(False)[0] if self.rest is not None and self.rest else None
+            has_more = self.rest is not None and len(self.rest) > 0
+            self.first = self.rest.popitem(False)[0] if has_more else None
 
     cdef int prepend(self, item) except -1:
         second, self.first = self.first, item
@@ -264,7 +269,9 @@ cdef inline Message new_message(Head* head, char* data, Py_ssize_t length, frame
 cdef inline int check_size(Py_ssize_t nbytes, uint64_t tag, Py_ssize_t limit, int ranks) except -1:
     """Refuses what no sender would have sent. A collective may widen, or pass on, every message."""
     cdef double most = limit * 1.125 + 4096
-    if nbytes > most and not (MAX_TAG < tag < FIRST_CHANNEL_TAG - 1 and nbytes <= (4 * most + 1e6) * ranks):
+    if MAX_TAG < tag < FIRST_CHANNEL_TAG - 1:
+        most = (4 * most + 1e6) * ranks
+    if nbytes > most:
         raise ProtocolError(f"a message of {nbytes} bytes is past max_message_bytes")
 
 
@@ -281,7 +288,7 @@ def read_frame(buffer, Py_ssize_t limit):
 
 # Sending.
 
-cdef object refusal_of(Engine engine, Send send):
+cdef inline object refusal_of(Engine engine, Send send):
     reason = departure(engine, send.group, send.peer)
     if reason is not None:
         return blaming(send, send.peer, f"cannot send, as {reason}")
@@ -394,7 +401,7 @@ cdef inline int let_go(Engine engine, Message message) except -1:
     give_credit(engine, message)
 
 
-cdef int give_credit(Engine engine, Message message) except -1:
+cdef inline int give_credit(Engine engine, Message message) except -1:
     if not message.is_credited:
         message.is_credited = True
         if engine.held:
@@ -430,14 +437,15 @@ cdef int post(Engine engine, Receive receive, _) except -1:
         queue = peer.queue(group.id, receive.tag)
         if queue.unexpected.first is not None and queue.offered is None:
             return offer(engine, queue, dequeue(engine, peer, queue), receive)
-    error = why_no_message(engine, receive)
+    error = why_no_message(engine, receive) if engine.gone or engine.notices else None
     if error is not None:
         return finish(receive, FAILED, error)
     engine.order += 1
     receive.order = engine.order
     move(&receive.state, POSTED)
     engine.posted_any += receive.from_any
-    (engine.anyone if receive.from_any else peer).queue(group.id, receive.tag).posted.append(receive)
+    owner = engine.anyone if receive.from_any else peer
+    owner.queue(group.id, receive.tag).posted.append(receive)
 
 
 cdef Peer oldest_sender(Engine engine, uint64_t group, uint64_t tag):
@@ -492,8 +500,13 @@ cdef inline int offer(Engine engine, Queue queue, Message message, Receive recei
     queue.offered, message.receive = message, receive
     receive.message, receive.peer = message, message.peer
     move(&receive.state, MATCHED)
-    if not receive.blocking:
+    if not (receive.blocking or receive.waiters):
         engine.deferred[receive] = None
+
+
+cdef inline int undefer(Engine engine, Operation operation) except -1:
+    if engine.deferred:
+        engine.deferred.pop(operation, None)
 
 
 cdef int enqueue(Engine engine, Queue queue, Message message, bint is_back) except -1:
@@ -547,7 +560,7 @@ cdef inline bint is_offered(Engine engine, Receive receive, Message message) exc
     if receive.state != MATCHED or receive.message is not message:
         return False
     if not receive.blocking:
-        engine.deferred.pop(receive, None)
+        undefer(engine, receive)
     return not engine.is_torn
 
 
@@ -585,7 +598,7 @@ cdef inline int match(Engine engine, Peer peer, Queue queue) except -1:
 
 
 cdef int withdraw(Engine engine, Operation operation, error) except -1:
-    """Cancels an operation of which nothing has been sent or consumed. Gives 0 if it is too late."""
+    """Cancels an operation of which nothing has been sent or consumed. Gives 0 if too late."""
     if engine.is_torn:
         return 0
     if operation.state == NEW:
@@ -675,7 +688,7 @@ cdef object why_no_message(Engine engine, Receive receive):
 
 
 cdef int review(Engine engine, Peer peer, Queue queue) except -1:
-    """Discards a queue's messages if nobody can claim them, and fails receives that wait in vain."""
+    """Discards messages that nobody can claim, and fails receives that wait in vain."""
     cdef Line line
     group, tag = queue.group, queue.tag
     if queue.unexpected.first is not None and not is_wanted(engine, peer, queue):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from enum import IntEnum
-from typing import Any, TypeVar, final
+from typing import Any, Generic, TypeVar, final
 
 import numpy as np
 from typing_extensions import disjoint_base
@@ -244,8 +244,15 @@ class Call:
     in_step: BaseException | None
     what: str
     afterwards: list[Callable[[], object]] | None
-    def run(self, function: Callable[..., _T], arguments: tuple[Any, ...]) -> _T: ...
-    def unwind(self, error: BaseException) -> None: ...
+
+@final
+class Guarded(Generic[_T]):
+    def __init__(self, function: Callable[..., _T]) -> None: ...
+    def __getitem__(self, arguments: tuple[Any, ...], /) -> _T: ...
+
+@disjoint_base
+class Handle:
+    _operation: Operation
 
 def current_call() -> Any: ...
 
@@ -411,10 +418,16 @@ class Run:
     def __init__(self, source: Any, target: Any, arithmetic: Arithmetic) -> None: ...
     def reduce(self, task: Task, root: int | None) -> Iterable[list[Operation]]: ...
 
+@disjoint_base
+class Plan:
+    header: bytes | None
+    op: str
+    digest: bytes
+    runs: list[tuple[list[int], Arithmetic]]
+    rides: bool
+
 @final
-class PlainReduction:
-    def exchange(self, task: Task) -> _Steps[None]: ...
-    def finish(self, waiter: bool, /) -> Any: ...
+class PlainReduction: ...
 
 def riding_note(runs: list[Run], tail: bytes) -> bytes: ...
 def add_notes(runs: list[Run], notes: dict[int, bytes], size: int) -> None: ...

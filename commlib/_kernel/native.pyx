@@ -50,12 +50,9 @@ from posix.uio cimport iovec
 from posix.unistd cimport F_TEST, lockf
 
 cdef extern from "Python.h":
-    ctypedef struct Py_tss_t:
-        pass
-    Py_tss_t* PyThread_tss_alloc()
-    int PyThread_tss_create(Py_tss_t* key)
-    void* PyThread_tss_get(Py_tss_t* key)
-    int PyThread_tss_set(Py_tss_t* key, void* value)
+    object PyObject_Vectorcall(object function, PyObject** arguments, size_t count, void* names)
+    PyObject** PySequence_Fast_ITEMS(object sequence)
+    void Py_SET_SIZE(object sequence, Py_ssize_t size)
     Py_ssize_t Py_REFCNT(PyObject* thing)
     bint Py_IsInitialized() nogil
     const char* PyUnicode_AsUTF8AndSize(object text, Py_ssize_t* size)
@@ -63,6 +60,7 @@ cdef extern from "Python.h":
 
 cdef extern from *:
     """
+    #if CYTHON_HEX_VERSION >= 0x03030000
     /* Cython 3.3 drops an item twice if a comprehension has no memory to append it. */
     static inline int append_or_keep(PyObject* list, PyObject* item) {
         int status = PyList_Append(list, item);
@@ -70,7 +68,13 @@ cdef extern from *:
         return status;
     }
     #define PyList_Append append_or_keep
+    #endif
+
+    static _Thread_local void* this_threads_call;
+    #define raise_pending() (-1)
     """
+    void* this_threads_call
+    int raise_pending() except -1  # has Cython notice the error of a call that it did not check
 
 cdef extern from "numpy/arrayobject.h":
     object PyArray_NewFromDescr(
@@ -99,13 +103,14 @@ cdef object CommError, PeerError, ProtocolError, UsageError, TransportError, is_
 cdef object ListNode, TupleNode, DictNode, ClassNode, extension, restore, format_for, modes
 
 from collections import OrderedDict
+from operator import methodcaller
 from sys import modules
 
 from msgspec.msgpack import Ext
 
 from commlib.arrays import LOADED, WITHOUT_GPU, modes
 from commlib.arrays.dtypes import BY_NAME, BYTE, NAMES, NUMERIC
-from commlib.arrays.memory import allocate
+from commlib.arrays.memory import RECYCLED_FROM, allocate
 from commlib.errors import CommError, PeerError, ProtocolError, UsageError
 from commlib.faults import TransportError
 from commlib.interrupts import is_interrupt
@@ -116,6 +121,7 @@ from commlib.wire.values import extension, restore
 
 cdef dict IMPORTED = modules, ADAPTERS = LOADED, REGISTERED = BY_CLASS
 cdef set HOST_ONLY = WITHOUT_GPU
+cdef Py_ssize_t POOLED = RECYCLED_FROM
 
 cnp.import_array()
 

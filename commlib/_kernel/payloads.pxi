@@ -21,11 +21,15 @@ cdef packed struct Word:
 
 cdef int write_payloads(Encoder encoder, gpu_sizes) except -1:
     """Ends a frame with the list of its payloads, if it has any."""
-    payloads = encoder.payloads or ()
-    if payloads or gpu_sizes:
-        for size in [*map(len, payloads), *[0] * len(payloads), *gpu_sizes]:
+    cdef Py_ssize_t nbytes, count = 0 if encoder.payloads is None else len(encoder.payloads)
+    if count or gpu_sizes:
+        sizes = <Word*>encoder.take(16 * count)  # and then the addresses, for `announce`
+        for at in range(count):
+            start_of(encoder.payloads[at], &nbytes)
+            sizes[at].value, sizes[count + at].value = nbytes, 0
+        for size in gpu_sizes:
             (<Word*>encoder.take(8)).value = size
-        trailer = Trailer(1, len(gpu_sizes) > 0, PULL_LANE, len(payloads), len(gpu_sizes))
+        trailer = Trailer(1, len(gpu_sizes) > 0, PULL_LANE, count, len(gpu_sizes))
         (<Trailer*>encoder.take(sizeof(Trailer)))[0] = trailer
         (<Head*>encoder.start).flags |= HAS_PAYLOADS
 
@@ -45,13 +49,16 @@ cdef int read_payloads(Message message, Head* head) except -1:
     message.serial, message.stamp, message.lane = trailer.serial, trailer.stamp, trailer.lane
     message.parts, message.is_paced = (trailer.host > 0) + (trailer.gpu > 0), head.flags & PACED
     listed = <Word*>(message.data + message.tree_end)
-    numbers = [listed[at].value for at in range(2 * trailer.host + trailer.gpu)]
-    message.host_sizes, message.gpu_sizes = numbers[:trailer.host], numbers[2 * trailer.host:]
-    message.addresses = numbers[trailer.host:2 * trailer.host]
-    for size in message.host_sizes + message.gpu_sizes:
+    message.host_sizes, message.gpu_sizes, message.addresses = [], [], []
+    for at in range(2 * trailer.host + trailer.gpu):
+        size = listed[at].value
+        if trailer.host <= at < 2 * trailer.host:
+            message.addresses.append(size)
+            continue
         if not 0 < size < <uint64_t>(VAST - message.payload_bytes):
             raise ProtocolError("a payload's size is not valid")
         message.payload_bytes += size
+        (message.host_sizes if at < trailer.host else message.gpu_sizes).append(size)
 
 
 # The sender's side.
@@ -94,7 +101,9 @@ cdef int offer_payloads(Engine engine, Send send) except -1:
         send.peer.backend.send_payloads(send)
 
 
-cdef int hear_of_payloads(Engine engine, Peer peer, int kind, uint64_t serial, uint64_t index) except -1:
+cdef int hear_of_payloads(
+    Engine engine, Peer peer, int kind, uint64_t serial, uint64_t index
+) except -1:
     """Acts on a receiver's PULL, TAKEN or WANTED."""
     cdef Send send = peer.sending.get(serial)
     if send is None or not send.on_host or send.lane != PULL_LANE or send.is_moving:
@@ -261,7 +270,8 @@ cdef double patience(Message message, bint is_stalled) except -1:
 cdef int park(Engine engine, Message message, tuple memory) except -1:
     """Takes a message's payloads into (buffers, room), unless it was claimed meanwhile."""
     buffers, room, is_scratch = memory
-    if engine.failure is not None or message not in (engine.discards if is_scratch else engine.held):
+    waiting = engine.discards if is_scratch else engine.held
+    if engine.failure is not None or message not in waiting:
         return 0
     if is_scratch:
         del engine.discards[message]

@@ -22,13 +22,16 @@ cdef class Arithmetic:
     def __init__(self, cnp.ufunc function not None, cnp.dtype dtype not None):
         self.itemsize = dtype.itemsize
         for at in range(function.ntypes):
-            if function.types[3 * at] == function.types[3 * at + 1] == function.types[3 * at + 2] == dtype.num:
+            types = function.types + 3 * at
+            if types[0] == types[1] == types[2] == dtype.num:
                 self.loop, self.data = function.functions[at], function.data[at]
                 break
         if self.loop == NULL:
             raise TypeError(f"this NumPy has no loop for {function.__name__} on {dtype}")
 
-    cdef inline void apply(self, char* into, char* left, char* right, Py_ssize_t nbytes, bint is_one) noexcept:
+    cdef inline void apply(
+        self, char* into, char* left, char* right, Py_ssize_t nbytes, bint is_one
+    ) noexcept:
         cdef char* operands[3]
         cdef cnp.npy_intp count = nbytes // self.itemsize
         cdef cnp.npy_intp[3] steps = [self.itemsize, 0 if is_one else self.itemsize, self.itemsize]
@@ -37,6 +40,7 @@ cdef class Arithmetic:
 
 
 @cython.final
+@cython.no_gc
 cdef class Run(Content):
     """Arrays of one dtype that are reduced as one, laid end to end. It travels in pieces."""
     cdef list spans
@@ -69,7 +73,10 @@ cdef class Run(Content):
         cdef Py_ssize_t at = self.start, index = 0, high = len(self.spans) - 1, nbytes
         while index < high:  # to the last span that starts no later than the piece
             middle = (index + high + 1) // 2
-            index, high = (middle, high) if (<Span>self.spans[middle]).start <= at else (index, middle - 1)
+            if (<Span>self.spans[middle]).start <= at:
+                index = middle
+            else:
+                high = middle - 1
         while at < self.stop:
             span = <Span>self.spans[index]
             source, target = span.source + (at - span.start), span.target + (at - span.start)
@@ -79,7 +86,8 @@ cdef class Run(Content):
             elif self.step == WRITE_TARGET:
                 copy(target, buffer, nbytes)
             else:
-                self.arithmetic.apply(target, source if self.step == ADD_TO_SOURCE else target, buffer, nbytes, False)
+                own = source if self.step == ADD_TO_SOURCE else target
+                self.arithmetic.apply(target, own, buffer, nbytes, False)
             at, buffer, index = at + nbytes, buffer + nbytes, index + 1
 
     def reduce(self, Task task not None, root):
@@ -93,9 +101,10 @@ cdef class Run(Content):
         return self.up_and_down(task, root) if is_small else self.around(task)
 
     def around(self, Task task):
-        """Each piece goes round the ranks twice: first to gather its terms, and then to be known."""
+        """Each piece goes round the ranks twice: to gather its terms, and then to be known."""
         cdef Py_ssize_t size = task.size, first = 0, step, stripe, start
-        cdef Py_ssize_t piece = min(task.group.piece_bytes or 192 << 10, (self.nbytes // size + 64) & -64)
+        cdef Py_ssize_t piece = (self.nbytes // size + 64) & -64
+        piece = min(piece, task.group.piece_bytes or 192 << 10)
         while first < self.nbytes:
             sends = []
             for step in range(2 * size - 1):
@@ -106,9 +115,11 @@ cdef class Run(Content):
                     if step:
                         receive = task.receive_note(task.rank - 1)
                         yield [receive]
-                        task.read_note(self.piece(start, start + piece, ADD_TO_SOURCE if step < size else WRITE_TARGET), receive)
+                        take = ADD_TO_SOURCE if step < size else WRITE_TARGET
+                        task.read_note(self.piece(start, start + piece, take), receive)
                     if step < 2 * size - 2:
-                        sends.append(task.send_note(self.piece(start, start + piece, READ_TARGET if step else READ_SOURCE), task.rank + 1))
+                        self.piece(start, start + piece, READ_TARGET if step else READ_SOURCE)
+                        sends.append(task.send_note(self, task.rank + 1))
             yield sends
             first += IN_FLIGHT * size * piece
 
@@ -121,10 +132,12 @@ cdef class Run(Content):
         for step in children:
             receive = task.receive_note(task.rank + step)
             yield [receive]
-            task.read_note(self.piece(0, self.nbytes, ADD_TO_TARGET if has_sum else ADD_TO_SOURCE), receive)
+            self.piece(0, self.nbytes, ADD_TO_TARGET if has_sum else ADD_TO_SOURCE)
+            task.read_note(self, receive)
             has_sum = True
         if place:
-            yield [task.send_note(self.piece(0, self.nbytes, READ_TARGET if has_sum else READ_SOURCE), task.rank - reach)]
+            self.piece(0, self.nbytes, READ_TARGET if has_sum else READ_SOURCE)
+            yield [task.send_note(self, task.rank - reach)]
         if root is None:
             if place:
                 receive = task.receive_note(task.rank - reach)
@@ -150,50 +163,92 @@ cpdef bytes riding_note(list runs, bytes tail):
     return note
 
 
-cpdef add_notes(list runs, dict notes, int size):
+def add_notes(list runs not None, dict notes not None, int size):
+    add_in_order(runs, [notes.get(rank) for rank in range(size)])
+
+
+cdef int add_in_order(list runs, list notes) except -1:
     """Reduces every rank's `riding_note` into the runs' targets. It works in rank 0's note."""
     cdef Run run
     cdef Py_ssize_t at = 0
-    cdef bytes note, total = notes.get(0, b"")
+    cdef bytes note, total = notes[0]
     for run in runs:
-        for rank in range(size):
-            note = notes.get(rank, b"")
-            if len(note) < at + (run.nbytes + 15 & -16):
+        for rank in range(len(notes)):
+            note = notes[rank]
+            if note is None or len(note) < at + (run.nbytes + 15 & -16):
                 raise ProtocolError("a rank's part of a reduction has the wrong length")
             if rank:
-                run.arithmetic.apply(<char*>total + at, <char*>total + at, <char*>note + at, run.nbytes, False)
+                into = <char*>total + at
+                run.arithmetic.apply(into, into, <char*>note + at, run.nbytes, False)
         run.piece(0, run.nbytes, WRITE_TARGET).apply(<char*>total + at)
         at += run.nbytes + 15 & -16
 
 
+cdef class Plan:
+    """What the kernel needs of a `commlib.collectives.plans.Plan`."""
+    cdef public bytes header  # None unless the kernel may carry the plan out by itself
+    cdef public str op
+    cdef public object signature
+    cdef public bytes digest
+    cdef public list runs  # each is (the places of its arrays, its Arithmetic)
+    cdef public list divisions
+    cdef public bint rides
+
+
 @cython.final
-cdef class PlainReduction:
+cdef class PlainReduction(Steps):
     """An all_reduce of a plain tree. It sends what `collectives.Reduce` would, by the same plan."""
-    cdef object plan, result
+    cdef Plan plan
+    cdef Agreement agreement
+    cdef object result
     cdef list runs, tensors
-    cdef bint rides, agrees
+    cdef bint agrees
 
-    def exchange(self, Task task not None):
-        cdef Agreement agreement
-        cdef Run run
-        if self.agrees:
-            agreement = Agreement.__new__(Agreement)
-            agreement.set_up(task, self.plan.signature, riding_note(self.runs, b"") if self.rides else None)
-            yield from agreement.rounds()
-            if self.rides:
-                add_notes(self.runs, agreement.notes, task.size)
-                return
+    cdef list resume(self, Task task):
+        if self.generator is not None:
+            return Steps.resume(self, task)
+        plan = self.plan
+        if task.waiting is not None:
+            for operation in task.waiting:
+                task.result_of(<Operation>operation)
+        elif self.agrees:
+            self.agreement = Agreement.__new__(Agreement)
+            note = riding_note(self.runs, b"") if plan.rides else None
+            self.agreement.set_up(task, plan.signature, plan.digest, note)
+        if self.agrees and (waiting := self.agreement.next_round()) is not None:
+            return waiting
+        agreement, self.agreement = self.agreement, None
+        if plan.rides and agreement.digest:
+            add_in_order(self.runs, agreement.notes)
+            return None
+        self.generator, task.waiting = self.after(agreement, task), None
+        return Steps.resume(self, task)
+
+    def after(self, Agreement agreement, Task task):
+        if agreement is not None:
+            yield from agreement.rounds()  # which raises if the ranks differ
         for run in self.runs:
-            yield from run.reduce(task, None)
+            yield from (<Run>run).reduce(task, None)
 
-    def finish(self, is_waiter):
+    cdef object finish(self, bint is_waiter):
         cdef Arithmetic divide
         cdef Span span
-        for run, (divide, divisor) in zip(self.runs, self.plan.divisions) if self.plan.divisions else ():
-            for span in (<Run>run).spans:
-                divide.apply(span.target, span.target, cnp.PyArray_BYTES(divisor), span.nbytes, True)
+        for at in range(len(self.plan.divisions)):
+            divide, divisor = self.plan.divisions[at]
+            for span in (<Run>self.runs[at]).spans:
+                divide.apply(
+                    span.target, span.target, cnp.PyArray_BYTES(divisor), span.nbytes, True)
         note_changes(self.tensors)
         return self.result
+
+
+cdef Plan find_plan(Group group, Encoder header, op):
+    for each in group.plans.values():  # which are few
+        plan = <Plan>each
+        if plan.header is not None and len(plan.header) == header.size:
+            if memcmp(<char*>plan.header, header.start, header.size) == 0:
+                if plan.op is op or (type(op) is str and plan.op == op):
+                    return plan
 
 
 cpdef PlainReduction plain_reduction(Group group, obj, op, out, check):
@@ -205,11 +260,10 @@ cpdef PlainReduction plain_reduction(Group group, obj, op, out, check):
     encoder.is_header, encoder.spans = True, []
     try:
         encoder.tree(obj, 0)
-        header = encoder.start[:encoder.size]
-        plan = group.plans.get((header, op, "all_reduce", None))
-        if plan is None or plan.runs is None or not (plan.rides or group.piece_bytes):
+        plan = find_plan(group, encoder, op)
+        if plan is None or not (plan.rides or group.piece_bytes):
             return None
-        decoder = header_decoder(header)
+        decoder = header_decoder(plan.header)
         decoder.spans = encoder.spans
         result = decoder.tree(ABSENT if out is None else out, 0)
         for span in encoder.spans:
@@ -223,11 +277,10 @@ cpdef PlainReduction plain_reduction(Group group, obj, op, out, check):
         return None
     cdef PlainReduction reduction = PlainReduction.__new__(PlainReduction)
     reduction.plan, reduction.result, reduction.tensors = plan, result, decoder.tensors
-    reduction.runs, reduction.rides = [], plan.rides
-    reduction.agrees = reduction.rides or check
+    reduction.runs, reduction.agrees = [], plan.rides or check
     for members, arithmetic in plan.runs:
         run = Run.__new__(Run)
-        run.spans, run.arithmetic = [encoder.spans[index] for index in members], arithmetic
+        run.spans, run.arithmetic = [encoder.spans[index] for index in <list>members], arithmetic
         for span in run.spans:
             if (<size_t>span.source | <size_t>span.target) % min(run.arithmetic.itemsize, 8):
                 return None

@@ -13,6 +13,7 @@ cdef enum:
     SLEEPERS = 16
 
 RING_BYTES = RECORDS_AT + RING + RECORD
+cdef object IS_DONE = methodcaller("done")
 
 
 cdef class Route:
@@ -76,23 +77,34 @@ cdef class BackendRoute(Route):
         self.send_bytes(frame, FRAME_LANE)
 
     cdef int send_bytes(self, data, int lane) except -1:
-        transfer = start_transfer(self.engine, self.engine.isend, data, self.peer.rank, lane)
+        transfer = start_transfer(self.engine, self.engine.send_frame, data, self.peer.rank, lane)
         self.sending.append((transfer, len(data)))
         self.sending_bytes += len(data)
 
     cdef int reap(self) except -1:
-        while self.sending and has_ended(self.engine, self.sending[0][0], self.peer.rank, 1):
-            self.sending_bytes -= self.sending.pop(0)[1]
+        while self.sending and self.frame_has_ended((<tuple>self.sending[0])[0], 1):
+            self.sending_bytes -= <Py_ssize_t>(<tuple>self.sending[0])[1]
+            drop_first(self.sending)
+
+    cdef inline bint frame_has_ended(self, transfer, int polls) except -1:
+        return has_ended(self.engine, self.engine.frame_has_ended, transfer, self.peer.rank, polls)
+
+    cdef int leave_arrival(self) except -1:
+        """Hands the receive of the next frame to the backend, whose closing will cancel it."""
+        if not (self.arrival is None or self.arrival is ABSENT or self.engine.leave_frame is None):
+            self.engine.leave_frame(self.arrival)
+            self.arrival = ABSENT
 
     cdef Py_ssize_t peek(self, char** frame, int polls) except -1:
         engine = self.engine
         if self.inbox is None:
             self.inbox = memoryview(new_bytearray(FRAME_BYTES))
         if self.arrival is None:
-            self.arrival = start_transfer(engine, engine.irecv, self.inbox, self.peer.rank, FRAME_LANE)
+            self.arrival = start_transfer(
+                engine, engine.receive_frame, self.inbox, self.peer.rank, FRAME_LANE)
         if self.sending and not engine.wakes:
             self.reap()
-        if not has_ended(engine, self.arrival, self.peer.rank, polls):
+        if not self.frame_has_ended(self.arrival, polls):
             return 0
         self.arrival, frame[0] = None, <char*>PyMemoryView_GET_BUFFER(self.inbox).buf
         return checked_length((<Head*>frame[0]).length, FRAME_BYTES)
@@ -111,7 +123,7 @@ cdef class BackendRoute(Route):
         return transfers[::-1]
 
     cdef bint have_ended(self, list transfers, int polls) except -1:
-        while transfers and has_ended(self.engine, transfers[-1], self.peer.rank, polls):
+        while transfers and has_ended(self.engine, IS_DONE, transfers[-1], self.peer.rank, polls):
             transfers.pop()
             self.note_movement()
         return not transfers
@@ -145,7 +157,8 @@ cdef class BackendRoute(Route):
             self.reap()
         if engine.failure is not None or not (self.outgoing or self.incoming):
             return 0
-        polls = 16 if is_hurried and len(self.outgoing) + len(self.incoming) == 1 else 1
+        # Some transports move data only as fast as they are asked about it.
+        polls = 1 if engine.wakes or len(self.outgoing) + len(self.incoming) > 1 else 16
         for send in self.outgoing[:]:  # these end in any order
             if self.have_ended(send.transfers, polls):
                 self.outgoing.remove(send)
@@ -171,26 +184,33 @@ cdef inline Py_ssize_t checked_length(uint64_t length, uint64_t longest) except 
 
 cdef object start_transfer(Engine engine, function, buffer, int rank, int lane):
     """Calls the backend's `isend` or `irecv`. If that fails, gives a transfer that never ends."""
-    try:
-        if engine.is_restartable:
-            return repeat(engine, function, (buffer, rank, lane))
-        return function(buffer, rank, lane)
-    except Exception as error:
-        note_fault(engine, rank, error)
-        return ABSENT
+    while True:
+        try:
+            return function(buffer, rank, lane)
+        except BaseException as error:
+            if not (engine.is_restartable and is_deferred(engine, error)):
+                note_transport_error(engine, rank, error)
+                return ABSENT
 
 
-cdef bint has_ended(Engine engine, transfer, int rank, int polls) except -1:
-    if transfer is ABSENT:
-        return False
-    try:
-        done = transfer.done
-        for _ in range(polls):
-            if repeat(engine, done, ()):
-                return True
-    except Exception as error:
-        note_fault(engine, rank, error)
+cdef bint has_ended(Engine engine, is_done, transfer, int rank, int polls) except -1:
+    while transfer is not ABSENT:
+        try:
+            for _ in range(polls):
+                if is_done(transfer):
+                    return True
+            return False
+        except BaseException as error:
+            if not is_deferred(engine, error):
+                note_transport_error(engine, rank, error)
+                break
     return False
+
+
+cdef int note_transport_error(Engine engine, int rank, error) except -1:
+    if not isinstance(error, Exception):
+        raise error
+    note_fault(engine, rank, error)
 
 
 cdef int note_fault(Engine engine, int rank, error) except -1:
@@ -253,13 +273,16 @@ cdef class Ring(Route):
     cdef Py_ssize_t last_size, owned  # of the last frame; of the next one's lines
     cdef readonly Neighbour neighbour  # None in a rank's ring to itself
 
-    def __init__(self, Region going not None, Region coming not None, Region bell, Neighbour neighbour):
+    def __init__(
+        self, Region going not None, Region coming not None, Region bell, Neighbour neighbour
+    ):
         if min(going.size, coming.size) < RING_BYTES or (bell is not None and bell.size < 4096):
             raise ValueError("a region is too small for a ring")
         self.going, self.coming, self.bell, self.neighbour = going, coming, bell, neighbour
         self.is_shared, self.longest = True, RECORD
         if neighbour is not None:
-            neighbour.going, neighbour.coming = <Claims*>(going.data + 256), <Claims*>(coming.data + 256)
+            neighbour.going = <Claims*>(going.data + 256)
+            neighbour.coming = <Claims*>(coming.data + 256)
 
     cdef inline char* record(self, Region region, uint64_t position) noexcept:
         return region.data + RECORDS_AT + position % RING
@@ -277,7 +300,9 @@ cdef class Ring(Route):
         self.written += self.last_size
         (<uint64_t*>self.record(self.going, self.written))[0] = 0
         store_word(length, size)
-        if self.bell is not None:
+        if self.bell is None:
+            self.engine.talks_to_itself = True
+        else:
             ring_bell(self.bell)
 
     cdef inline bint has_frame(self) noexcept:
@@ -296,7 +321,7 @@ cdef class Ring(Route):
                 return size
             # Meanwhile, take the lines of the next outgoing frame from its reader's cache.
             following, start = self.record(self.going, self.written), self.owned
-            self.owned = min(start + AHEAD, self.last_size)
+            self.owned = min(start + AHEAD, self.last_size + LINE)
             prefetch_to_write(following + start, following + self.owned)
             relax()
         return 0
@@ -320,17 +345,24 @@ cdef class Ring(Route):
             if self.outgoing and not self.peer.unsent:
                 stream_out(self)
         if self.neighbour is not None and has_gone(self):
-            note_fault(self.engine, self.peer.rank, ConnectionError("it has left the shared memory"))
+            error = ConnectionError("it has left the shared memory")
+            note_fault(self.engine, self.peer.rank, error)
 
 
-cdef int signal(Engine engine, Peer peer, Kind kind, uint64_t value, uint64_t group=0, uint64_t tag=0) except -1:
+cdef int signal(
+    Engine engine, Peer peer, Kind kind, uint64_t value, uint64_t group=0, uint64_t tag=0
+) except -1:
     """Sends a frame of the kernel's own, which needs no credit."""
-    if peer.state == OPEN:
-        frame = new_bytearray(SIGNAL)
-        head = <Head*>PyByteArray_AS_STRING(frame)
-        (<Signal*>head)[0] = Signal(Head(SIGNAL, kind, 0, 0, 0, group, tag), value)
-        repay(peer, peer.flow_of(tag), head)
-        write_frame(engine, peer, frame)
+    cdef Signal frame = Signal(Head(SIGNAL, kind, 0, 0, 0, group, tag), value)
+    cdef Py_ssize_t room = 0
+    if peer.state != OPEN:
+        return 0
+    repay(peer, peer.flow_of(tag), &frame.head)
+    into = NULL if peer.unsent or kind == ATTACHED else peer.going.reserve(&room)
+    if room < SIGNAL:
+        return write_frame(engine, peer, bytearray((<char*>&frame)[:SIGNAL]))
+    memcpy(into + 8, <char*>&frame + 8, SIGNAL - 8)
+    peer.going.commit(SIGNAL)
 
 
 cdef int write_frame(Engine engine, Peer peer, bytearray frame) except -1:
@@ -347,7 +379,9 @@ cdef int flush(Engine engine, Peer peer) except -1:
     while peer.unsent:
         route, frame = peer.going, PyByteArray_AS_STRING(peer.unsent[0])
         into, size = route.reserve(&room), len(peer.unsent[0])
-        nbytes = size if size <= route.longest else min(size - peer.unsent_at, route.longest - SIGNAL)
+        nbytes = size
+        if size > route.longest:
+            nbytes = min(size - peer.unsent_at, route.longest - SIGNAL)
         if nbytes + SIGNAL * (size > route.longest) > room:
             return 0
         if size <= route.longest:
@@ -360,7 +394,8 @@ cdef int flush(Engine engine, Peer peer) except -1:
         if peer.unsent_at == size:
             del peer.unsent[0]
             peer.unsent_at = 0
-    if peer.going is peer.backend and peer.attached and peer.ring is not None and peer.state == OPEN:
+    may_switch = peer.attached and peer.ring is not None and peer.state == OPEN
+    if may_switch and peer.going is peer.backend:
         switch_to_ring(engine, peer)
 
 

@@ -1,19 +1,37 @@
 # A collective's *task*, and the *agreement* that opens each one.
 #
-# A task's steps are a generator that yields lists of the operations that it waits for, and is sent
-# their results. So any thread can advance it. A group's tasks run one after another.
+# Each of a task's steps gives the operations that the next one waits for. So any thread can advance
+# a task. A group's tasks run one after another.
 
 cdef Py_ssize_t OPEN_ENDED = <Py_ssize_t>1 << 62  # see `commlib.peers.gpu_order`
 
 
+cdef class Steps:
+    """Carries out a collective of Python's. Its generator is sent the results of what it yields."""
+    cdef object collective, generator
+
+    cdef list resume(self, Task task):
+        """Takes one step. Gives the operations to wait for, or None after the last step."""
+        cdef PyObject* yielded
+        results = None if task.waiting is None else [task.result_of(each) for each in task.waiting]
+        goes_on = PyIter_Send(self.generator, results, &yielded)
+        waiting = <object>yielded
+        Py_DECREF(waiting)
+        return waiting if goes_on else None
+
+    cdef object finish(self, bint is_waiter):
+        return self.collective.finish(is_waiter)
+
+
 cdef class Task(Operation):
-    cdef readonly object collective, label  # the user's name for the call, which the ranks share
+    cdef readonly object label  # the user's name for the call, which the ranks share
     cdef readonly int rank, size
     cdef readonly Py_ssize_t number, horizon
     cdef readonly list waiting
     cdef readonly list started  # its operations, where a failure may leave the engine working
     cdef public object abandoned  # an error to end with, once all of those have ended
-    cdef object steps, modes
+    cdef Steps steps
+    cdef object modes
     cdef Py_ssize_t unfinished  # the first in `waiting` that may still be
 
     def __init__(self, Group group not None, name, collective, bint blocking, label):
@@ -23,7 +41,11 @@ cdef class Task(Operation):
         self.group, self.name, self.blocking, self.label = group, name, blocking, label
         self.rank, self.size, self.number = group.rank, group.size, group.collectives_started
         self.tag, self.horizon = <uint64_t>MAX_TAG + 1 + self.number % MAX_TAG, OPEN_ENDED
-        self.collective, self.steps = collective, collective.exchange(self)
+        if isinstance(collective, Steps):
+            self.steps = <Steps>collective
+        else:
+            self.steps = Steps.__new__(Steps)
+            self.steps.collective, self.steps.generator = collective, collective.exchange(self)
         self.modes = None if blocking else modes.current()
         self.started = [] if group.engine.isolates else None
         # The peers cannot tell whether an interrupted call will be made again, or skipped.
@@ -42,11 +64,13 @@ cdef class Task(Operation):
         return operation
 
     cpdef Peer peer_at(self, int rank):
-        return Group.peer(self.group, (rank % self.size + self.size) % self.size, "rank")
+        self.group.check_usable()
+        return self.group.peer_at((rank % self.size + self.size) % self.size)
 
     cdef Send send_note(self, Content content, int dst):
         cdef Send send = Send.__new__(Send)
-        send.group, send.name, send.tag, send.peer = self.group, self.name, self.tag, self.peer_at(dst)
+        send.group, send.name, send.tag = self.group, self.name, self.tag
+        send.peer = self.peer_at(dst)
         send.write(content, VAST)
         self.noted(send)
         return send
@@ -119,34 +143,27 @@ cdef class Task(Operation):
         return operation.deliver(False)
 
     cdef int resume(self) except -1:
-        cdef PyObject* yielded
-        results = None
         if self.abandoned is not None:
             return self.conclude(self.abandoned, False)
-        if self.waiting is not None:
-            results = [self.result_of(each) for each in self.waiting]
-        elif self.group.engine.broken and (error := self.obstacle()) is not None:
-            raise error
-        goes_on = PyIter_Send(self.steps, results, &yielded)
-        waiting = <object>yielded
-        Py_DECREF(waiting)
-        if goes_on:
-            self.waiting, self.unfinished = waiting, 0
-        else:
+        if self.waiting is None and self.group.engine.broken:
+            if (error := self.obstacle()) is not None:
+                raise error
+        self.waiting, self.unfinished = self.steps.resume(self), 0
+        if self.waiting is None:
             self.conclude(None, True)
 
     cpdef int conclude(self, error, bint is_in_step) except -1:
         """Ends the task. If the ranks are not in step, it is not counted, so that none waits."""
-        del self.group.tasks[0]
+        drop_first(self.group.tasks)
         self.group.collectives_finished += is_in_step
-        self.waiting = self.steps = None
+        self.waiting = self.steps.generator = None
         change(self.group.engine, <Change>end_operation, self, error)
 
     cpdef deliver(self, bint is_waiter):
         if self.modes is None:
-            return self.collective.finish(is_waiter)
+            return self.steps.finish(is_waiter)
         try:
-            return modes.within(self.modes, self.collective.finish, is_waiter)
+            return modes.within(self.modes, finish_steps, self.steps, is_waiter)
         except BaseException as error:
             if is_interrupt(error):  # finishing cannot be done twice
                 self.group.engine.break_off(self.name, error)
@@ -166,6 +183,10 @@ cdef class Task(Operation):
             raise
 
 
+def finish_steps(Steps steps not None, bint is_waiter):
+    return steps.finish(is_waiter)
+
+
 @cython.final
 cdef class Agreement(Content):
     """The round that opens every collective: do all ranks mean the same thing?
@@ -176,23 +197,25 @@ cdef class Agreement(Content):
     cdef Task task
     cdef object signature
     cdef bytes digest  # empty once any two ranks are known to differ
-    cdef dict notes
+    cdef list notes  # by rank, once there is any
+    cdef Receive receive  # of the present round
     cdef list mail  # (source, destination, bytes)
     cdef Py_ssize_t distance, horizon
 
     def __init__(self, Task task not None, signature, note, letters):
         """With no signature, nothing is compared."""
-        self.set_up(task, signature, None if note is None else bytes(note))
+        digest = b"" if signature is None else signature.digest
+        self.set_up(task, signature, digest, None if note is None else bytes(note))
         if letters:
             self.mail = [(task.rank, dst, bytes(letter)) for dst, letter in letters.items()]
 
-    cdef int set_up(self, Task task, signature, bytes note) except -1:
+    cdef int set_up(self, Task task, signature, bytes digest, bytes note) except -1:
         engine = task.group.engine
-        self.task, self.signature, self.distance = task, signature, 1
-        self.digest = b"" if signature is None else signature.digest
+        self.task, self.signature, self.digest, self.distance = task, signature, digest, 1
         if signature is not None and task.label is not None:
             self.digest += b"=" + task.label.encode("utf-8", "surrogatepass")
-        self.notes = {} if note is None else {task.rank: note}
+        if note is not None:
+            self.keep_note(task.rank, note)
         self.horizon = engine.gpu_order.horizon() if engine.gpu_in_use else 0
 
     cdef int write(self, Encoder encoder) except -1:
@@ -200,12 +223,15 @@ cdef class Agreement(Content):
         cdef bytes text
         encoder.node(BYTES, len(self.digest), self.digest)
         encoder.number(self.horizon)
-        for src, text in self.notes.items():
-            if (rank - src + size) % size < size - self.distance:  # else the peer has it already
+        # This rank has heard from the `distance` ranks behind it. The peer has the farthest few.
+        for behind in range(0 if self.notes is None else min(self.distance, size - self.distance)):
+            src = rank - behind + size * (behind > rank)
+            if (text := <bytes>self.notes[src]) is not None:
                 encoder.number(2 * src)
                 encoder.node(BYTES, len(text), text)
         mail, self.mail = self.mail, None
-        for src, dst, text in mail or ():
+        for at in range(0 if mail is None else len(mail)):
+            src, dst, text = mail[at]
             # A letter moves in the rounds whose distances add up to its way.
             if (dst - rank + size) % size & self.distance:
                 encoder.number(2 * (src * size + dst) + 1)
@@ -213,6 +239,11 @@ cdef class Agreement(Content):
             else:
                 self.keep_letter(src, dst, text)
         encoder.array_bytes = encoder.size - HEAD
+
+    cdef int keep_note(self, Py_ssize_t src, bytes text) except -1:
+        if self.notes is None:
+            self.notes = [None] * self.task.size
+        self.notes[src] = text
 
     cdef int keep_letter(self, Py_ssize_t src, Py_ssize_t dst, bytes text) except -1:
         if self.mail is None:
@@ -234,21 +265,28 @@ cdef class Agreement(Content):
             if number & 1:
                 self.keep_letter(number // 2 // size, number // 2 % size, decoder.scalar(BYTES))
             else:
-                self.notes[number >> 1] = decoder.scalar(BYTES)
+                self.keep_note(number >> 1, decoder.scalar(BYTES))
+
+    cdef list next_round(self):
+        """Ends one round and starts the next. Gives what to wait for, or None after the last."""
+        task = self.task
+        if self.receive is not None:
+            task.read_note(self, self.receive)
+            self.receive, self.distance = None, 2 * self.distance
+        if self.distance >= task.size:
+            task.horizon = self.horizon
+            return None
+        send = task.send_note(self, task.rank + self.distance)
+        self.receive = task.receive_note(task.rank - self.distance)
+        return [self.receive, send]
 
     def rounds(self):
         """Gives everyone's notes. If signatures differ, all raise, and show who passed what."""
-        task = self.task
-        while self.distance < task.size:
-            send = task.send_note(self, task.rank + self.distance)
-            receive = task.receive_note(task.rank - self.distance)
-            yield [receive, send]
-            task.read_note(self, receive)
-            self.distance *= 2
-        task.horizon = self.horizon
+        while (waiting := self.next_round()) is not None:
+            yield waiting
         if self.signature is not None and not self.digest:
-            yield from self.signature.explain(task)
-        return self.notes
+            yield from self.signature.explain(self.task)
+        return {rank: note for rank, note in enumerate(self.notes or ()) if note is not None}
 
     def letters(self):
         """Gives the letters to this rank, by their senders."""

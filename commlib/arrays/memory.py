@@ -19,7 +19,7 @@ from commlib.arrays.dtypes import BYTE, Array, DType
 from commlib.protocol import MAX_TRANSFER
 
 _ALIGNMENT = 64  # JAX copies a buffer that is aligned any less
-_SMALLEST = 512 << 10  # malloc recycles smaller blocks by itself
+RECYCLED_FROM = 512 << 10  # malloc recycles smaller blocks by itself
 _LARGEST = 256 << 20
 _MOST_BLOCKS = 4
 _KEEP_SECONDS = 1.0
@@ -65,7 +65,7 @@ def allocate(shape: tuple[int, ...], dtype: DType, aligned: bool = False) -> Arr
     nbytes = dtype.itemsize
     for length in shape:
         nbytes *= length
-    if not _SMALLEST <= nbytes <= _LARGEST:
+    if not RECYCLED_FROM <= nbytes <= _LARGEST:
         return _Block(nbytes).lend(shape, dtype) if aligned and nbytes else np.empty(shape, dtype)
     block = _take(nbytes, nbytes + nbytes // 4)
     if block is None:

@@ -185,6 +185,9 @@ class _Receiving(Request):
             self._tape._unwaited.pop(self.wait, None)
         return cancelled
 
+    def wait(self, timeout: float | None = None) -> Any:
+        return self._present(super().wait(timeout))
+
     def _present(self, result: Any) -> Any:
         if self._outcome is None:
             tape = open_tape()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from commlib._kernel import current_call
+from commlib._kernel import PlainReduction, current_call
 from commlib.collectives.agreement import Refused
 from commlib.collectives.task import Collective, Task
 from commlib.errors import UsageError
@@ -13,12 +13,12 @@ from commlib.interrupts import reraise_interrupt
 from commlib.runtime.requests import Request
 from commlib.runtime.view import GroupView
 
-Prepare = Callable[[], Collective]
+Prepare = Callable[[], Collective | PlainReduction]
 
 
 def _prepared(
     view: GroupView, name: str, prepare: Prepare, timeout: Any, check: bool, label: Any
-) -> tuple[Collective, float]:
+) -> tuple[Collective | PlainReduction, float]:
     """A rank that refuses its argument still takes part, unless the ranks are not checked."""
     view.check()
     # The peers cannot tell whether an interrupted call will be made again, or skipped.

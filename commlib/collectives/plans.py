@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from commlib import _kernel as kernel
 from commlib._kernel import Arithmetic
 from commlib.arrays.adapter import show
 from commlib.arrays.dtypes import BY_NAME, Array
@@ -27,7 +28,7 @@ _MOST_RIDING, _COST_OF_A_RANK = 132 << 10, 512
 _CACHED_PLANS, _CACHED_HEADER_BYTES = 32, 1 << 20
 
 
-class Plan:
+class Plan(kernel.Plan):
     """A tree's buckets. They follow sorted paths, so the order of a dict's keys does not matter."""
 
     def __init__(
@@ -67,7 +68,8 @@ class Plan:
                 filling[dtype, side] = (members, total + size)
         for path, static in sorted(statics(layout.tree, "obj")):
             self.lines.append(f"the static fields {static} in {path}")
-        self.signature = Signature(*self.lines)
+        self.signature: Signature = Signature(*self.lines)
+        self.op, self.digest = op, self.signature.digest
         self.has_host_buckets = not all(method for _, method in self.buckets)
         self._plan_host_buckets(layout, op, ranks)
 
@@ -90,7 +92,7 @@ class Plan:
             bool(runs) and may_ride and ranks * (riding_bytes + _COST_OF_A_RANK) <= _MOST_RIDING
         )
         self.riding_bytes = riding_bytes * self.rides
-        self.runs = None if is_widened or self.scalars or layout.on_gpu else runs
+        self.runs, self.is_plain = runs, not (is_widened or self.scalars or layout.on_gpu)
 
 
 def plan_for(
@@ -98,13 +100,14 @@ def plan_for(
 ) -> Plan:
     """Keeps a group's latest plans, and always the very latest, however large its tree.
 
-    `call` is the call's name, with any root. The kernel looks plans up by the same key.
+    `call` is the call's name, with any root.
     """
     plans, key = view.plans, (layout.header, op, call, on_link)
     plan: Plan | None = plans.pop(key, None)
     if plan is None:
         name, _, root = call.partition(" ")
         plan = Plan(layout, f"{name}(op={op}{root and ', '}{root})", op, on_link, view.size)
+        plan.header = layout.header if plan.is_plain and call == "all_reduce" else None
         held = len(key[0]) + sum([len(other[0]) for other in plans])
         while plans and (len(plans) >= _CACHED_PLANS or held > _CACHED_HEADER_BYTES):
             oldest = next(iter(plans))

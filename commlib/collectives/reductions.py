@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from commlib._kernel import Run, add_notes, plain_reduction, riding_note
+from commlib._kernel import PlainReduction, Run, add_notes, plain_reduction, riding_note
 from commlib.arrays.dtypes import Array, as_bytes
 from commlib.arrays.memory import allocate, memory_of
 from commlib.arrays.runtime import Event
@@ -295,7 +295,7 @@ def all_reduce(
 
 
 def iall_reduce(view: GroupView, obj: Any, op: str, out: Any, check: bool, name: Any) -> Request:
-    def prepare() -> Collective:
+    def prepare() -> Collective | PlainReduction:
         plain = plain_reduction(view, obj, op, out, check)
         return plain or Reduce(view, "iall_reduce", obj, op, None, out, check)
 

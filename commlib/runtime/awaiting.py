@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Generator
+from collections.abc import Awaitable, Callable, Generator
 from time import monotonic
 from typing import Any
 
 from commlib._kernel import Operation, Receive, State
 from commlib.errors import UsageError
 from commlib.interrupts import reraise_interrupt
-from commlib.runtime import deadlines, requests, undoing
+from commlib.runtime import deadlines, polling, undoing
 from commlib.runtime.guard import guarded
 
 _SHORTEST_NAP, _LONGEST_NAP = 0.0005, 0.01  # between polls, where no background thread may run
@@ -26,12 +26,12 @@ def _watch(operation: Operation, observer: Callable[[Operation], None]) -> None:
 
 def _take_back(receive: Receive) -> None:
     """Cancels a receive whose result its task will never see. Its message waits for the next."""
-    if requests.cancel(receive):
+    if polling.cancel(receive):
         return
     if not undoing.can_put_back(receive):
         deadlines.let_land(receive, 0)
     if undoing.can_put_back(receive):
-        receive.put_back(requests.Cancelled.of(receive))
+        receive.put_back(polling.Cancelled.of(receive))
     elif receive.state in (State.TRANSFERRING, State.DONE) and receive.message is not None:
         text = f"{receive}: {receive.name} was cancelled in mid-transfer"
         receive.group.engine.give_up(
@@ -39,12 +39,12 @@ def _take_back(receive: Receive) -> None:
         )
 
 
-def resume(request: requests.Request, error: BaseException | None) -> Any:
+def resume(request: Awaitable[Any], operation: Operation, error: BaseException | None) -> Any:
     """Takes one step of the current task, whose coroutine is the request itself."""
     task = asyncio.current_task()
     steps = _SUSPENDED.pop(task, None)
-    if steps is None and error is not None and isinstance(request._operation, Receive):
-        guarded(_take_back, request._operation)
+    if steps is None and error is not None and isinstance(operation, Receive):
+        guarded(_take_back, operation)
     steps = steps or request.__await__()
     awaited = steps.send(None) if error is None else steps.throw(error)
     _SUSPENDED[task] = steps
@@ -63,7 +63,7 @@ async def until_done(operation: Operation) -> None:
     start = monotonic()
     try:
         guarded(_watch, operation, notify)
-        while not guarded(requests.is_done, operation):
+        while not guarded(polling.is_done, operation):
             waited = monotonic() - start
             nap = engine.timeout - waited
             if nap <= 0:

@@ -6,18 +6,20 @@ from collections.abc import Coroutine, Generator, Iterable
 from time import monotonic
 from typing import Any
 
-from commlib._kernel import Operation, Receive, Send, State
+from commlib._kernel import Guarded, Handle, Operation, State
 from commlib.eager import eager
 from commlib.errors import UsageError
 from commlib.runtime.guard import guarded
+from commlib.runtime.polling import cancel, has_ended, is_done
 from commlib.runtime.tasks import Condition
 
 _SHORT_LIST = 64
 _MOST_SCANS, _MOST_QUIET_SCANS = 24, 8
+_WAIT = Guarded(Operation.wait)
 
 
 @eager
-class Request:
+class Request(Handle):
     """A send, receive or reduction in progress. It completes even if it is dropped."""
 
     def __init__(self, operation: Operation) -> None:
@@ -25,10 +27,10 @@ class Request:
 
     def wait(self, timeout: float | None = None) -> Any:
         """Gives the message, or None for a send. It may be repeated, also after a timeout."""
-        return self._present(guarded(self._operation.wait, timeout))
+        return _WAIT[self._operation, timeout]
 
     def _present(self, result: Any) -> Any:
-        """Turns the operation's result into the caller's, the same one each time."""
+        """Turns the operation's result into what `wait` gives, which a subclass may change."""
         return result
 
     def done(self) -> bool:
@@ -53,51 +55,23 @@ class Request:
         """Lets asyncio run the request as a task. Programs do not call this."""
         from commlib.runtime.awaiting import resume
 
-        return resume(self, None)
+        return resume(self, self._operation, None)
 
     def throw(self, error: BaseException) -> Any:
         """Lets asyncio cancel the request's task. Programs call `cancel`."""
         from commlib.runtime.awaiting import resume
 
-        return resume(self, error)
+        return resume(self, self._operation, error)
 
     def __repr__(self) -> str:
         operation = self._operation
-        state = "finished" if _is_over(operation) else "pending"
+        state = "finished" if has_ended(operation) else "pending"
         return f"<commlib.Request {operation.name} {operation}: {state}>"
 
 
 # asyncio wraps an awaitable that is no coroutine. If that wrapper were cancelled before its first
 # step, as by `wait_for(request, 0)`, the receive would stay posted, and swallow a message.
 Coroutine.register(Request)
-
-
-class Cancelled(UsageError):
-    """A request was waited for after it had been cancelled."""
-
-    @classmethod
-    def of(cls, operation: Operation) -> Cancelled:
-        return cls(f"{operation}: the request was cancelled")
-
-
-def _is_over(operation: Operation) -> bool:
-    return operation.finished or operation.group.engine.failure is not None
-
-
-def is_done(operation: Operation) -> bool:
-    engine = operation.group.engine
-    # A loop of polls must leave room for the threads and ranks that it waits for.
-    if not operation.finished and not engine.step(not engine.threaded):
-        engine.pause(engine.progress, 0, 0)
-    if not _is_over(operation):
-        return False
-    if not isinstance(operation.error, Cancelled):
-        operation.wait(0)
-    return True
-
-
-def cancel(operation: Operation) -> bool:
-    return isinstance(operation, Send | Receive) and operation.withdraw(Cancelled.of(operation))
 
 
 def _listed(requests: Iterable[Request]) -> list[Request]:
@@ -150,7 +124,7 @@ def _wait_any(operations: list[Operation], timeout: Any, began: float) -> list[b
         for other in engines - {engine}:
             other.step(not other.threaded)
         before, seen = seen, sum([each.ended + (each.failure is not None) for each in engines])
-        return before != seen and any(map(_is_over, operations))
+        return before != seen and any(map(has_ended, operations))
 
     any_over = Condition(group, is_any_over)
     any_over.outlasts_failure, scan = True, monotonic() - began
@@ -166,7 +140,7 @@ def _wait_any(operations: list[Operation], timeout: Any, began: float) -> list[b
                 engine.pause(engine.progress, 0, scan)
             now = monotonic()
             moved_at = now if moved else moved_at
-    over = list(map(_is_over, operations))
+    over = list(map(has_ended, operations))
     for operation, is_over in zip(operations, over):
         if is_over and operation.state == State.DONE and operation.error is None:
             operation.collect()  # so that `out` is filled

@@ -36,7 +36,6 @@ def integer(value: Any, name: str) -> int:
 
 class GroupView(kernel.Group):
     engine: Engine
-    new_request = Request
     error_like = error_in
     title_of = staticmethod(title_of)
     closed_before = staticmethod(closed_before)
@@ -48,7 +47,7 @@ class GroupView(kernel.Group):
     def __init__(self, engine: Engine, id: int, members: tuple[int, ...]) -> None:
         super().__init__(engine, id, members)
         self.whole: GroupView = engine.membership.groups.get(0, self)  # type: ignore[assignment]
-        self.trace = self.whole.trace
+        self.trace, self.request_class = self.whole.trace, Request
         self.choice = StreamChoice()
         self.elections = 0
         self.reshard_plans: dict[bytes, Any] = {}
