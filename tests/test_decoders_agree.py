@@ -1,23 +1,17 @@
-"""The compiled decoder against its Python source. scripts/fuzz runs this under AddressSanitizer."""
+"""The kernel's decoder of plain trees against `commlib.trees`. scripts/fuzz runs this too."""
 
 import os
-import sys
 
 import jobs
 import pytest
 
-import commlib
-
-COUNT = int(os.environ.get("FUZZ_INPUTS", 10_000))
+COUNT = int(os.environ.get("FUZZ_INPUTS", 5000))
 
 
 @pytest.mark.job
-@pytest.mark.skipif(commlib.compiled.IN_USE != "compiled", reason="needs the compiled engine")
 def test_both_accept_the_same_frames_and_give_the_same_messages():
-    command = [sys.executable, "-W", "ignore", jobs.ROOT / "tests/decode_damaged.py", COUNT]
-    started = [jobs.start(command, {"COMMLIB_COMPILED": flag}) for flag in "10"]
-    compiled, source = (jobs.finish(process, 120 + COUNT / 100) for process in started)
-    assert compiled.code == source.code == 0, compiled.output[-9000:] + source.output[-9000:]
-    pairs = list(zip(compiled.output.split(), source.output.split(), strict=True))
-    assert [number for number, (a, b) in enumerate(pairs) if a != b] == []
-    assert COUNT / 10 < pairs.count(("refused", "refused")) < 0.9 * COUNT == 0.9 * len(pairs)
+    command = [jobs.WARM, jobs.ROOT / "tests/decode_damaged.py", COUNT]
+    result = jobs.run(command, deadline=120 + COUNT / 50)
+    assert result.code == 0, result.output[-9000:]
+    by_kernel, by_trees, refused = map(int, result.output.split()[-3:])
+    assert min(by_kernel, by_trees, refused) > COUNT / 20

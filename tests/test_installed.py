@@ -1,10 +1,11 @@
 """commlib as users install it: outside the checkout, and with a vendor's plug-in beside it."""
 
-import os
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -32,54 +33,81 @@ def pip(*arguments, env=None):
 
 
 @pytest.fixture(scope="module")
-def installed(tmp_path_factory):
-    """A folder with a wheel built from a git URL, and the example plug-in, installed in `site`."""
-    folder = tmp_path_factory.mktemp("installed")
-    junk = shutil.ignore_patterns("__pycache__", "*.egg-info", "build", "_built")
+def source(tmp_path_factory):
+    """A copy of the checkout's sources."""
+    folder = tmp_path_factory.mktemp("source")
+    junk = shutil.ignore_patterns("__pycache__", "*.egg-info", "build", "*.so")
     for name in ("commlib", "backends", "examples/socket_backend"):
-        shutil.copytree(jobs.ROOT / name, folder / "source" / name, ignore=junk)
-    for name in ("pyproject.toml", "setup.py", "README.md"):
-        shutil.copy(jobs.ROOT / name, folder / "source")
+        shutil.copytree(jobs.ROOT / name, folder / name, ignore=junk)
+    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md"):
+        shutil.copy(jobs.ROOT / name, folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def installed(source, tmp_path_factory):
+    """A folder with the one wheel that is compiled, and with that and a plug-in in `site`.
+
+    The wheel comes from the git URL of an unpacked sdist, so the sdist must hold all that it needs.
+    """
+    folder = tmp_path_factory.mktemp("installed")
+    code = f"from setuptools import build_meta; build_meta.build_sdist({str(folder)!r})"
+    result = jobs.run([sys.executable, "-c", code], cwd=source)
+    assert result.code == 0, result.output
+    (sdist,) = folder.glob("*.tar.gz")
+    subprocess.run(["tar", "-xf", sdist, "--exclude=*.egg-info"], cwd=folder, check=True)
+    clone = folder / sdist.name.removesuffix(".tar.gz")
     author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for step in (["init", "-q"], ["add", "."], [*author, "commit", "-qm", "Test"]):
-        subprocess.run(["git", *step], cwd=folder / "source", check=True)
-    pip("wheel", "--wheel-dir", folder, f"git+file://{folder}/source")
-    plug_in = folder / "source/examples/socket_backend"
+        subprocess.run(["git", *step], cwd=clone, check=True)
+    pip("wheel", "--wheel-dir", folder, f"git+file://{clone}", env={"CFLAGS": "-O0"})
+    plug_in = source / "examples/socket_backend"
     pip("install", "--no-compile", "--target", folder / "site", *folder.glob("*.whl"), plug_in)
     return folder
 
 
-def engine_in(site, **env):
-    code = "import commlib.core.state as s, commlib.compiled as c; print(c.IN_USE, s.__file__)"
-    env = {"PYTHONPATH": str(site), "COMMLIB_COMPILED": "", **env}
-    return jobs.run([sys.executable, "-c", code], env, cwd=site.parent).output.strip()
+def test_the_sdist_holds_the_kernels_sources_and_nothing_built(installed, source):
+    with tarfile.open(next(installed.glob("*.tar.gz"))) as sdist:
+        names = {Path(name).name for name in sdist.getnames() if "/_kernel/" in name}
+    assert names == {path.name for path in (source / "commlib/_kernel").iterdir()}
+    assert {".pyx", ".pxi", ".h", ".pyi"} <= {Path(name).suffix for name in names}
 
 
-@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
-def test_the_compiled_engine_runs_only_while_its_sources_are_unchanged(installed, tmp_path):
-    site = shutil.copytree(installed / "site", tmp_path / "site")
-    assert engine_in(site).startswith(f"compiled {site}/commlib/_built/")
-    assert engine_in(site, COMMLIB_COMPILED="0").endswith(f"=0 {site}/commlib/core/state.py")
-    for name in (
-        "commlib/wire/tree.py",
-        "commlib/core/state.pxd",
-        "commlib_backends/mpi/transport.py",
-    ):
-        path = site / name
-        before, times = path.read_bytes(), path.stat()
-        path.write_bytes(before[:-1] + b"#")
-        os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
-        assert engine_in(site).endswith(f"install commlib again {site}/commlib/core/state.py")
-        path.write_bytes(before)
+def test_an_install_by_path_gives_the_same_files_as_the_wheel(installed, source, tmp_path):
+    """A second compile would take long, so the compiler here hands over the wheel's kernel."""
+    (kernel,) = installed.glob("site/commlib/_kernel/*.so")
+    compiler = jobs.script(
+        tmp_path, f'while [ "$1" != -o ]; do shift; done; cp "{kernel}" "$2"', "cc.sh"
+    )
+    env = {"CC": f"sh {compiler}", "LDSHARED": f"sh {compiler}"}
+    pip("install", "--no-compile", "--target", tmp_path / "site", source, env=env)
+    for package in ("commlib", "commlib_backends"):
+        folders = [site / "site" / package for site in (installed, tmp_path)]
+        result = jobs.run(["diff", "-r", "-x", "__pycache__", *folders])
+        assert result.code == 0, result.output
 
 
-def test_an_install_by_path_with_no_compiler_works(installed, tmp_path):
-    site = tmp_path / "site"
-    pip("install", "--target", site, installed / "source", env={"CC": "/no/compiler"})
-    assert engine_in(site).endswith(f"C compiler is at hand {site}/commlib/core/state.py")
-    doctor = [sys.executable, "-m", "commlib", "doctor", "--backend=mpi", "--framework=numpy"]
-    result = jobs.run(doctor, {"PYTHONPATH": str(site), "COMMLIB_COMPILED": ""}, cwd=tmp_path)
-    assert result.code == 0 and "engine: Python source" in result.output, result.output
+@pytest.mark.parametrize(
+    ("compiler", "before", "advice"),
+    [
+        ("/no/compiler", "sys.modules['ziglang'] = None", "without a C compiler.*pip install zig"),
+        ("false", "pass", "the C compiler `false` failed.*CC=none"),
+        ("false", "sysconfig.get_path = lambda *_, **__: '/none'", "C headers.*python3-dev"),
+    ],
+    ids=["no-compiler", "broken-compiler", "no-headers"],
+)
+def test_a_machine_that_cannot_build_is_told_what_to_install(source, compiler, before, advice):
+    code = f"import sys, sysconfig; from setuptools import build_meta; {before}; "
+    code += "build_meta.build_wheel('dist')"
+    result = jobs.run([sys.executable, "-c", code], {"CC": compiler}, cwd=source)
+    assert result.code and re.search(advice, result.output.splitlines()[-1]), result.output
+
+
+def test_a_source_folder_with_no_kernel_says_how_to_get_one(source):
+    """-S keeps an editable install from supplying its own."""
+    env = {"PYTHONPATH": sysconfig.get_path("platlib")}
+    result = jobs.run([sys.executable, "-B", "-S", "-c", "import commlib"], env, cwd=source)
+    assert "kernel has not been built" in result.output.splitlines()[-1], result.output
 
 
 def test_the_wheel_holds_two_typed_packages(installed):
@@ -89,6 +117,10 @@ def test_the_wheel_holds_two_typed_packages(installed):
         "commlib_backends",
     }
     assert {"commlib/py.typed", "commlib_backends/py.typed"} <= set(names)
+    assert "commlib/_kernel/native.pyi" in names
+    assert [name.split(".")[0] for name in names if name.endswith(".so")] == [
+        "commlib/_kernel/native"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -96,7 +128,8 @@ def test_the_wheel_holds_two_typed_packages(installed):
 )
 def test_a_send_works_under_each_launcher(installed, launcher, backend):
     site, script = installed / "site", jobs.script(installed, SEND)
-    result = jobs.run(launcher(2, script), {"PYTHONPATH": str(site)}, cwd=installed)
+    env = {"PYTHONPATH": str(site), "COMMLIB_COMPILED": "0"}  # which is accepted, and does nothing
+    result = jobs.run(launcher(2, script), env, cwd=installed)
     expected = f"{backend} 6 {site}/commlib/__init__.py {site}/commlib_backends/__init__.py"
     assert result.code == 0 and expected in result.output, result.output
 

@@ -3,13 +3,13 @@
 A failure would hit whichever thread allocates next, so no other thread runs on rank 0.
 """
 
+import _testcapi
 import gc
 import os
 import sys
 import threading
 from functools import partial
 
-import _testcapi
 from interrupt_sweep import sweep
 
 import commlib

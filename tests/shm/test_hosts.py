@@ -9,12 +9,7 @@ import jobs
 import limits
 import pytest
 
-import commlib
-
-pytestmark = [
-    pytest.mark.job,
-    pytest.mark.skipif(commlib.compiled.IN_USE != "compiled", reason="needs the compiled engine"),
-]
+pytestmark = pytest.mark.job
 
 HERE = Path(__file__).parent
 ENV = {"PYTHONPATH": os.pathsep.join([str(HERE), os.environ.get("PYTHONPATH", "")])}

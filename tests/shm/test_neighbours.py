@@ -14,9 +14,6 @@ import commlib
 from commlib.cli.checkup import neighbours_of
 from commlib.testing.conformance.samples import MIB
 
-pytestmark = pytest.mark.skipif(
-    commlib.compiled.IN_USE != "compiled", reason="needs the compiled engine"
-)
 PROCESSES = ["mpi", "torch"]
 
 
@@ -92,6 +89,8 @@ def test_a_stopped_receiver_takes_nothing_that_its_sender_wrote_after_giving_up(
 
 @pytest.mark.ranks(8, backends=["mpi"])
 def test_memory_grows_with_the_peers_in_contact_and_goes_at_close(comm):
+    for _ in range(2):  # so that `comm` has all of its own segments
+        comm.all_to_all([None] * 8)
     before, x = segments(), np.ones(MIB, np.uint8)
 
     def total():
