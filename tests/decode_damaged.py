@@ -15,6 +15,7 @@ from commlib._kernel import State
 
 sys.modules["jax"] = None  # a damaged frame may name it, and it is slow to import
 PLAIN = [
+    *(7, b"bytes"),
     {"a": 1, "b": -2.5, "c": [None, True, "é", b"\0", -(2**40)], ("c", 0): ()},
     [torch.arange(6, dtype=torch.int16).reshape(2, 3), np.zeros((0, 3)), torch.ones(())],
     {"large": (large := np.ones(70_000, np.uint8)), "tied": large, "t": torch.ones(20_000)},

@@ -175,7 +175,7 @@ def collective(size, reduce, planned=True):
         try:
             result = reduce(comm, np.ones(size))
         except commlib.MismatchError as error:
-            assert "injected" in str(error) or "MemoryError" in str(error)
+            assert "injected" in str(error) or "memory" in str(error).lower(), error
             comm.send("refused", 0, tag=3)
             result = reduce(comm, np.ones(size))
         else:

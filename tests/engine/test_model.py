@@ -4,6 +4,7 @@ Every rank draws the same list of steps, and makes its own. A step waits only fo
 no program can deadlock.
 """
 
+import asyncio
 import os
 import random
 from collections import defaultdict, deque
@@ -28,6 +29,12 @@ def message(number, size):
     return forms[number % 4]()
 
 
+async def cancel_each(requests):
+    for request in requests:
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(request, 0)
+
+
 class Program:
     def __init__(self, comm, seed, blocking):
         self.comm, self.rng, self.blocking = comm, random.Random(seed), blocking
@@ -49,8 +56,8 @@ class Program:
             self.requests.append((request, message(*sent)))
         return message(*sent)
 
-    def send(self):
-        group, src, dst, tag = route = self.route()
+    def send(self, route=None):
+        group, src, dst, tag = route = route or self.route()
         obj, blocking = self.queued(route), self.rng.random() < self.blocking
         if self.comm.rank == src and blocking:
             self.groups[group].send(obj, dst, tag=tag, timeout=50)
@@ -106,6 +113,26 @@ class Program:
             with pytest.raises(commlib.CommTimeout):
                 self.groups[group].recv(src, tag=9, timeout=0)
 
+    def put_back(self):
+        """Takes a route's first messages, and gives them back in any order, whole or arriving."""
+        if not (routes := [route for route, queue in self.queues.items() if queue]):
+            return
+        group, src, dst, tag = route = self.rng.choice(routes)
+        count, waits = min(len(self.queues[route]), 4), self.rng.random() < self.blocking
+        order = self.rng.sample(range(count), count)
+        if self.comm.rank == dst:
+            if waits:
+                self.groups[group].probe(src, tag=tag)
+            requests = [self.groups[group].irecv(src, tag=tag) for _ in order]
+            with pytest.raises(commlib.CommTimeout):  # meanwhile they land
+                self.groups[group].recv(src, tag=9, timeout=0.003 * waits)
+            asyncio.run(cancel_each([requests[at] for at in order]))
+
+    def send_several(self):
+        route = self.route()
+        for _ in range(3):
+            self.send(route)
+
     def exchange(self):
         comm, size = self.comm, self.rng.choice([40, 300_000])
         after, before = (comm.rank + 1) % comm.world_size, (comm.rank - 1) % comm.world_size
@@ -132,6 +159,7 @@ class Program:
     def run(self, count):
         self.quiet_until_barrier = False
         steps = [self.send] * 6 + [self.receive] * 4 + [self.receive_early, self.give_up]
+        steps += [self.send_several, self.put_back, self.put_back]
         if self.blocking:  # these count on room in the budget
             steps += [self.exchange, self.use_channel, self.reduce, self.receive_from_any]
         for _ in range(count):

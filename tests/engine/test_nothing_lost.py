@@ -1,6 +1,7 @@
 """Whatever goes wrong in a call, its error is true, and no message is lost or changed."""
 
 import dataclasses
+import itertools
 import os
 import resource
 import signal
@@ -161,6 +162,18 @@ def test_an_error_in_the_users_out_is_raised_as_itself(comm):
         with pytest.raises(AttributeError, match="still waiting"):
             receive(1 - comm.rank, out=Batch.__new__(Batch))
     assert comm.recv(1 - comm.rank).x.all()
+
+
+@pytest.mark.ranks(2, backends=HOSTS)
+def test_a_scalar_in_out_gives_way_to_the_messages(comm):
+    peer = 1 - comm.rank
+    for wrap in (lambda x: x, lambda x: [x], lambda x: (x,), lambda x: ({"x": x}, np.ones(2))):
+        for new, old in itertools.product([5, 2.5, "new", b"new", True, None], [0, 0.5, "", b""]):
+            comm.send(wrap(new), peer)
+            assert_same(comm.recv(peer, out=wrap(old)), wrap(new))
+            comm.send(wrap(new), peer)
+            assert_same(comm.irecv(peer, out=wrap(old)).wait(), wrap(new))
+            assert_same(comm.sendrecv(wrap(new), peer, peer, out=wrap(old)), wrap(new))
 
 
 @contextmanager
