@@ -5,6 +5,7 @@ lost, repeated or changed, or the communicator has failed and rank 1 has been to
 """
 
 import os
+import re
 import sys
 from collections import Counter
 from contextlib import suppress
@@ -247,7 +248,8 @@ def trial(job, comm, name, injector):
         outcome = "failed"
         with pytest.raises(commlib.CommError):
             comm.irecv(0)
-        told = injector.mark in str(error) and "died" not in str(error)
+        # mpi4py may report a failed allocation as a BufferError.
+        told = re.search(f"{injector.mark}|BufferError", str(error)) and "died" not in str(error)
         assert told and not isinstance(error, commlib.CommTimeout), (name, error)
     if outcome == "failed" or name == "close":
         comm.close()
