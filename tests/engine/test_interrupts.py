@@ -99,6 +99,7 @@ def converse(comm, attempt, rounds):
     if comm.rank == 0:
         with pytest.raises(commlib.PeerError, match="no message will come, as rank 1 closed$"):
             persist(comm.recv, 1)
+        persist(comm.irecv(0, tag=1).done)  # a poll of everything, which answers the goodbye
         with pytest.raises(commlib.PeerError, match="every other rank has closed"):
             persist(comm.recv_any)
         with pytest.raises(commlib.PeerError, match="cannot send, as rank 1 closed"):
