@@ -8,6 +8,7 @@ second if there are replicas to compare, and a third if scalars move.
 from __future__ import annotations
 
 import warnings
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from hashlib import blake2b
@@ -23,13 +24,14 @@ from commlib.collectives.task import Steps, Task
 from commlib.errors import CommError, MismatchError, ProtocolError, UnsupportedType, UsageError
 from commlib.interrupts import reraise_interrupt
 from commlib.reshard import homes, leaves, offers, reports
+from commlib.reshard.checksums import checksum
 from commlib.reshard.claims import BLOCKED, SCALAR, Piece, united
 from commlib.reshard.homes import Findings, Sides
 from commlib.reshard.pieces import Arrays
 from commlib.reshard.planner import Orders, Plan
-from commlib.reshard.samples import MODULUS, Comparisons, checksum
+from commlib.reshard.replicas import MODULUS, Comparisons
 from commlib.reshard.sharing import find_ties
-from commlib.reshard.transfer import PIECE_BYTES, Schedule, Transfer, batched, by_peer
+from commlib.reshard.transfer import MOST_PIECES, PIECE_BYTES, Schedule, Transfer, by_peer
 from commlib.runtime.tasks import Refusal
 from commlib.runtime.view import GroupView
 from commlib.wire.scalars import encode
@@ -108,7 +110,7 @@ class _Agreed:
         self.schedule = Schedule(task.rank, own, most)
         self.scalars_sent = by_peer(each.scalars_sent for each in own)
         self.scalars_received = by_peer(each.scalars_received for each in own)
-        self.samples = {home: each.samples for home, each in orders.items() if each.samples}
+        self.terms = {home: each.terms for home, each in orders.items() if each.terms}
         self.compares = any(each.compares for each in findings)
         self.moves_scalars = any(each.moves_scalars for each in findings)
         self.comparisons = Comparisons(task.rank)  # those that this rank judges, as a home
@@ -249,10 +251,10 @@ class Reshard:
         if not (agreed.compares or agreed.moves_scalars):
             return []
         checksums, sums = {}, [0, 0]  # of arrays, and of scalars
-        for home, samples in agreed.samples.items():
-            checksums[home] = yield from self._checksums(task, [each.piece for each in samples])
-            for sample, own_sum in zip(samples, checksums[home]):
-                sums[sample.piece.dtype == SCALAR] += sample.weight * own_sum
+        for home, terms in agreed.terms.items():
+            checksums[home] = yield from self._checksums(task, [term.piece for term in terms])
+            for term, own_sum in zip(terms, checksums[home]):
+                sums[term.piece.dtype == SCALAR] += term.weight * own_sum
         scalars = {
             peer: [leaves.packed(self._obj.parts[number].value) for number in numbers]
             for peer, numbers in agreed.scalars_sent.items()
@@ -288,24 +290,27 @@ class Reshard:
                     ) from None
 
     def _checksums(self, task: Task, pieces: list[Piece]) -> Steps[list[int]]:
-        checksums: list[int] = []
-        for batch in batched(pieces, self._most):
-            values: list[Any] = []
-            on_gpu = []
-            for piece in batch:
-                part = self._obj.parts[piece.number]
-                if piece.dtype == SCALAR:  # a set's order differs between processes
-                    value = frozenset(part.value) if type(part.value) is set else part.value
-                    values.append(leaves.packed(value))
-                else:
-                    on_gpu += [len(values)] * part.claim.on_gpu
-                    values.append(self._sources.read(piece)[0])
-            if on_gpu:
+        """Gives each piece's checksum. What is on a GPU is fetched in batches, as each is a wait."""
+        checksums, nbytes = [0] * len(pieces), 0
+        on_gpu: dict[int, tuple[Any, bool]] = {}
+        for at, piece in enumerate(pieces):
+            part = self._obj.parts[piece.number]
+            if piece.dtype == SCALAR:  # a set's order differs between processes
+                value = frozenset(part.value) if type(part.value) is set else part.value
+                checksums[at] = zlib.crc32(leaves.packed(value))
+            elif part.claim.on_gpu:
+                on_gpu[at] = self._sources.folded(piece)
+                nbytes += on_gpu[at][0].nbytes
+            else:
+                checksums[at] = checksum(self._sources.read(piece)[0])
+            is_full = nbytes >= self._most // 2 or len(on_gpu) == MOST_PIECES
+            if on_gpu and (is_full or at == len(pieces) - 1):
                 receive = task.receive(task.rank, framework="numpy")
-                fetched, _ = yield [receive, task.send([values[at] for at in on_gpu], task.rank)]
-                for at, sample in zip(on_gpu, fetched):
-                    values[at] = sample
-            checksums += map(checksum, values)
+                send = task.send([array for array, _ in on_gpu.values()], task.rank)
+                fetched, _ = yield [receive, send]
+                for (place, (_, is_folded)), array in zip(on_gpu.items(), fetched):
+                    checksums[place] = zlib.crc32(array) if is_folded else checksum(array)
+                on_gpu, nbytes = {}, 0
         return checksums
 
     def _fit_optimizers(

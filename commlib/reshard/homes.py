@@ -54,9 +54,8 @@ def plan_paths(letters: Mapping[int, Sides], families: Mapping[str, str], plan: 
             offered[claim.path].append(claim)
         for claim in targets:
             memories[rank, claim.tie or claim.path].append(claim)
-    wanted: dict[tuple[str, ...], list[Claim]] = defaultdict(
-        list
-    )  # by the paths that can fill them
+    # By the paths that can fill them:
+    wanted: dict[tuple[str, ...], list[Claim]] = defaultdict(list)
     for targets in memories.values():
         wanted[tuple(sorted({claim.path for claim in targets}))] += targets
 
@@ -75,8 +74,8 @@ def plan_paths(letters: Mapping[int, Sides], families: Mapping[str, str], plan: 
             lacking = [claim for claim in targets if not (is_tied and claim.is_empty)]
             findings.missing += [(claim.path, claim.rank) for claim in lacking[:1]]
     findings.unwanted = [path for path in offered if origins.get(path, path) not in used]
-    findings.compares = bool(plan.comparisons.samples)
+    findings.compares = bool(plan.comparisons.terms)
     findings.moves_scalars = any(orders.scalars_sent for orders in plan.orders.values())
-    for rank, samples in plan.comparisons.samples.items():
-        plan.orders[rank].samples = samples
+    for rank, terms in plan.comparisons.terms.items():
+        plan.orders[rank].terms = terms
     return findings

@@ -13,6 +13,7 @@ from commlib.arrays import imported_runtimes
 from commlib.arrays.dtypes import BY_NAME, dtype_named
 from commlib.arrays.runtime import Event, Runtime
 from commlib.reshard import casts, runs
+from commlib.reshard.checksums import GpuFolder
 from commlib.reshard.claims import Piece
 from commlib.reshard.leaves import Local
 
@@ -70,6 +71,19 @@ class Arrays:
             if piece.dtype == part.claim.dtype:
                 return values, runs.is_view(piece.cut, on_host)
             return self._cast(part, values, piece.dtype), False
+
+    def folded(self, piece: Piece) -> tuple[Any, bool]:
+        """Gives what the host needs for a GPU piece's checksum, and whether that is folded.
+
+        A JAX array is not, as JAX lacks 64-bit integers by default.
+        """
+        part, (values, _) = self.parts[piece.number], self.read(piece)
+        if part.adapter is None or (runtime := _runtime(part)) is None:
+            return values, False
+        with self._on_stream(part):
+            if (place := (runtime, part.adapter.device_of(part.value))) not in self._folders:
+                self._folders[place] = GpuFolder(runtime)
+            return self._folders[place].folded(values), True
 
     def room(self, piece: Piece) -> tuple[Any, bool]:
         """Gives where a target's piece lands, and whether that is a view. If not, `put` follows."""

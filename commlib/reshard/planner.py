@@ -20,8 +20,8 @@ from commlib.errors import MismatchError
 from commlib.reshard import casts, runs
 from commlib.reshard.axes import Axis
 from commlib.reshard.claims import SCALAR, Claim, Piece
+from commlib.reshard.replicas import Comparisons, Term
 from commlib.reshard.runs import Cut
-from commlib.reshard.samples import Comparisons, Sample, thinnings
 
 _Box = tuple[tuple[int, int, int], ...]  # (dimension, start, stop), where it is not whole
 _Copies = list[tuple[Claim, Cut]]
@@ -35,7 +35,7 @@ class Orders(msgspec.Struct, array_like=True):
     receives: dict[int, list[Piece]] = {}
     scalars_sent: dict[int, list[int]] = {}  # the numbers of claims
     scalars_received: dict[int, list[int]] = {}
-    samples: list[Sample] = []
+    terms: list[Term] = []
 
 
 class Plan:
@@ -150,14 +150,13 @@ class Plan:
             return
         shares, dtype = list(map(Axis.whole_class, axes, cell)), copies[0][0].dtype
         lengths, itemsize = [share.length for share in shares], dtype_named(dtype).itemsize
-        for steps in thinnings(lengths, max(self._piece_bytes // itemsize, 1)):
-            samples = []
-            for origin, source, held in named:
-                places = map(Axis.within, axes, shares, held)
-                cut = tuple(map(runs.window, places, [s // 2 for s in steps], lengths, steps))
-                nbytes = prod(map(runs.count, cut)) * itemsize
-                samples.append((source, origin, Piece(source.number, cut, dtype, nbytes)))
-            self.comparisons.add(samples, wanted_by)
+        cuts = [tuple(map(Axis.within, axes, shares, held)) for _, _, held in named]
+        for box, size in _boxes(lengths, max(self._piece_bytes // itemsize, 1)):
+            pieces = [
+                (source, origin, Piece(source.number, _narrowed(cut, box), dtype, size * itemsize))
+                for (origin, source, _), cut in zip(named, cuts)
+            ]
+            self.comparisons.add(pieces, wanted_by)
 
 
 def _check_sources(sources: Sequence[Claim]) -> None:

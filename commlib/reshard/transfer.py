@@ -23,7 +23,7 @@ from commlib.reshard.planner import Orders
 from commlib.runtime.tasks import Condition
 
 PIECE_BYTES = 4 << 20
-_MOST_PIECES = 1024  # in a batch
+MOST_PIECES = 1024  # in a batch
 _MOST_BATCHES, _MOST_STAGED = 8, 3 * PIECE_BYTES  # in flight, in each direction
 _PACKED_BYTES = 64 << 10  # a message copies its arrays of up to this size together
 
@@ -34,7 +34,7 @@ def batched(pieces: list[Piece], most_bytes: int) -> list[Batch]:
     batches: list[Batch] = []
     room = 0
     for piece in pieces:
-        if not batches or piece.nbytes > room or len(batches[-1]) == _MOST_PIECES:
+        if not batches or piece.nbytes > room or len(batches[-1]) == MOST_PIECES:
             batches.append([])
             room = most_bytes
         batches[-1].append(piece)
@@ -123,9 +123,7 @@ class Transfer:
 
     def exchange(self, task: Task) -> Steps[None]:
         self._task, task.on_gpu = task, any(part.claim.on_gpu for part in self._targets.parts)
-        task.stated_seconds = (
-            self._seconds
-        )  # for a timeout's text; the wait has begun with the rest
+        task.stated_seconds = self._seconds
         for peer in self._unsent:
             self._await_asking(peer)
         self._targets.mark_changed()

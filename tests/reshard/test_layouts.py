@@ -2,6 +2,7 @@
 
 import sys
 import tracemalloc
+import zlib
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import commlib
 from commlib import Part
 from commlib.reshard import runs
 from commlib.reshard.axes import Axis
-from commlib.reshard.samples import thinnings
+from commlib.reshard.checksums import GpuFolder, checksum
 from commlib.testing.conformance.samples import MIB
 
 
@@ -58,12 +59,29 @@ def test_each_share_of_a_target_is_found_in_exactly_the_sources_that_hold_it():
         assert sorted(places) == list(range(len(indices)))
 
 
-@pytest.mark.parametrize("shape", [(50257, 768), (10**9,), (64, 2048, 512), (9000, 3, 3, 3), ()])
-@pytest.mark.parametrize("most", [100, 2**20])
-def test_samples_are_small(shape, most):
-    for steps in thinnings(shape, most):
-        size = np.prod([len(range(step // 2, n, step)) for step, n in zip(steps, shape)])
-        assert 1 <= size <= min(2 * most, max(np.prod(shape) / 20, 16384))
+@pytest.mark.parametrize("dtype", ["u1", "f2", "f4", "f8"])
+def test_a_checksum_tells_any_bit_any_swap_and_negation(dtype):
+    rng = np.random.default_rng(0)
+    array = rng.integers(1, 100, 8200).astype(dtype)
+    others = [array, -array, array[::-1], np.roll(array, 4096)]
+    for bit in [*range(64), *rng.integers(64, 8 * array.nbytes, 100), 8 * array.nbytes - 1]:
+        others.append(array.copy())
+        others[-1].view("u1")[bit // 8] ^= 1 << int(bit) % 8
+    assert len(set(map(checksum, others))) == len({each.tobytes() for each in others})
+    assert checksum(np.repeat(array, 2)[::2]) == checksum(array)
+
+
+def test_torchs_operations_fold_as_numpys_do(monkeypatch):
+    """On host tensors, so it proves the arithmetic only."""
+    import torch
+
+    from commlib.arrays.torch_runtime import RUNTIME
+
+    monkeypatch.setattr(RUNTIME, "empty", lambda nbytes: torch.empty(nbytes, dtype=torch.uint8))
+    monkeypatch.setattr(RUNTIME, "pinned", lambda nbytes: np.empty(nbytes, np.uint8))
+    whole, folder = torch.randn(10_000).half(), GpuFolder(RUNTIME)
+    for values in (whole, whole[1:4097], whole[::3], whole[5]):
+        assert zlib.crc32(folder.folded(values).numpy()) == checksum(values.numpy())
 
 
 @pytest.mark.parametrize(("have", "want"), [(2, 1), (1, 2), (2, 3), (64, -1), (-2, 2)])

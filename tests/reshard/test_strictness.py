@@ -28,10 +28,10 @@ def warned(call, *arguments, **options):
 
 @pytest.mark.ranks(3, backends=HOSTS)
 def test_replicas_that_drift_are_refused_on_any_call(comm):
-    own = {"small": np.zeros(5000), "matrix": np.zeros((700, 300)), "flat": np.zeros(100_000)}
+    own = {"small": np.zeros(5000), "matrix": np.zeros((700, 300)), "flat": np.zeros(600_001)}
     out = {name: np.ones_like(array) for name, array in own.items()}
     sides = {"out": out} if comm.rank == 2 else {"obj": own}
-    drifts = [("small", 4321), ("matrix", 699), ("matrix", np.s_[:, 7]), ("flat", np.s_[50:1200])]
+    drifts = [("small", 4321), ("matrix", (17, 123)), ("flat", 0), ("flat", 550_000), ("flat", -1)]
     for name, index in drifts:
         comm.reshard(**sides)
         own[name][index] = 1 + comm.rank
