@@ -17,6 +17,7 @@ class _View(NamedTuple):
     claim: Claim
     is_out: bool
     foot: Footprint  # with all the dimensions of the whole
+    flips: tuple[bool, ...]  # whether torch shows the memory conjugated, and negated
 
 
 def _view(part: Local, is_out: bool) -> _View:
@@ -28,12 +29,14 @@ def _view(part: Local, is_out: bool) -> _View:
         foot = foot._replace(
             shape=(*shape[:dim], 1, *shape[dim:]), strides=(*strides[:dim], 0, *strides[dim:])
         )
-    return _View(part.claim, is_out, foot)
+    is_tensor = part.adapter.name == "torch"
+    flips = (part.value.is_conj(), part.value.is_neg()) if is_tensor else (False, False)
+    return _View(part.claim, is_out, foot, flips)
 
 
 def _agree(a: _View, b: _View) -> bool:
     """True if whatever memory the two share holds the same element of the whole in both."""
-    if (a.claim.shape, a.claim.dtype) != (b.claim.shape, b.claim.dtype):
+    if (a.claim.shape, a.claim.dtype, a.flips) != (b.claim.shape, b.claim.dtype, b.flips):
         return False
     if (a.foot, a.claim.cuts) == (b.foot, b.claim.cuts):
         return True
@@ -97,7 +100,7 @@ def find_ties(sources: list[Local], targets: list[Local]) -> None:
         distinct: dict[object, _View] = {}
         for view in cluster:
             claim = view.claim
-            key = view.is_out, view.foot, claim.shape, claim.dtype, *claim.cuts
+            key = view.is_out, view.foot, view.flips, claim.shape, claim.dtype, *claim.cuts
             first = distinct.setdefault(key, view).claim
             claim.is_repeat = first is not claim
             ties[view.is_out].append((first.path, claim.path))

@@ -54,6 +54,20 @@ def test_one_ranks_overlapping_parts_must_agree(comm):
     assert (comm.reshard(parts, out=np.zeros(2, padded)) == copies[0]).all()
 
 
+@pytest.mark.ranks(1, backends=["local"])
+def test_a_lazily_conjugated_or_negated_view_is_not_tied_to_its_base(comm):
+    z = torch.tensor([1 + 2j, 3 - 1j])
+    for base, view in [(z, z.conj()), (z.imag, z.conj().imag)]:
+        own, out = {"a": base, "b": view}, torch.zeros(2, dtype=base.dtype)
+        with pytest.raises(commlib.MismatchError, match="their values differ"):
+            comm.reshard(own, out={"a": out, "b": out})
+        with pytest.raises(commlib.MismatchError, match=r'wants \["b"\]\.'):
+            comm.reshard(own, out={"a": out}, strict=True)
+        with pytest.raises(commlib.MismatchError, match="pass a copy"):
+            comm.reshard(view, out=base)
+        assert not out.any() and torch.equal(comm.reshard(view, out=out), view)
+
+
 @pytest.mark.ranks(2, backends=PROCESSES)
 def test_sources_that_nobody_wants(comm):
     own = {"w": W, "twin": W[:], "scale": np.ones(1), "extra": io.BytesIO()}
