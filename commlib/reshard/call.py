@@ -22,6 +22,7 @@ from commlib.collectives import calls
 from commlib.collectives.agreement import Agreement, Signature, decoded
 from commlib.collectives.task import Steps, Task
 from commlib.errors import CommError, MismatchError, ProtocolError, UnsupportedType, UsageError
+from commlib.gpu.hooks import gpu_of
 from commlib.interrupts import reraise_interrupt
 from commlib.reshard import homes, leaves, offers, reports
 from commlib.reshard.checksums import checksum
@@ -124,6 +125,7 @@ class Reshard:
         self, view: GroupView, obj: Any, out: Any, cast: bool, check: bool, strict: bool | None
     ) -> None:
         self._view, self._strict, self._has_out = view, strict, out is not None
+        self._is_direct = view.choice.direct
         self._failure: Exception | None = None
         self._warnings: list[str] = []
         try:
@@ -174,6 +176,10 @@ class Reshard:
     def _settle_claims(self) -> bytes:
         """Finds the ties, and gives a digest of all that this rank has and wants."""
         find_ties(self._obj.parts, self._out.parts)
+        card = gpu_of(self._view).card
+        device = None if card.runtime is None else card.device()
+        self._sources.note_link(device if self._is_direct else None)
+        self._targets.note_link(device)
         sources, targets = ([part.claim for part in tree.parts] for tree in (self._obj, self._out))
         self._claims: Sides = sources, targets
         return blake2b(encode(self._claims), digest_size=16).digest()

@@ -26,6 +26,7 @@ class Claim(msgspec.Struct, array_like=True):
     mesh: str = ""  # the ranks of one DTensor agree on this
     framework: str = ""  # with its version
     on_gpu: bool = False
+    on_link: bool = False  # whether it is on the one GPU that its rank sends from and receives on
     tie: str | None = None  # the first of the paths that are this very memory, if there are several
     is_repeat: bool = False  # whether an earlier part on this side is exactly the same memory
     fits: tuple[str, ...] = ()  # the dtypes of the arrays that can take this scalar

@@ -28,6 +28,13 @@ class Arrays:
     def __init__(self, parts: list[Local], is_out: bool, stream: int | None) -> None:
         self.parts, self._is_out, self._stream = parts, is_out, stream
         self._views: dict[int, Any] = {}
+        self._folders: dict[tuple[Runtime, int], GpuFolder] = {}  # by device
+
+    def note_link(self, device: int | None) -> None:
+        """Sets `on_link` in the claims. `device` is the rank's GPU, if arrays travel directly."""
+        for part in self.parts:
+            if part.adapter is not None and part.claim.on_gpu:
+                part.claim.on_link = part.adapter.device_of(part.value) == device
 
     def _view(self, part: Local) -> Any:
         adapter, number = part.adapter, part.claim.number

@@ -127,6 +127,12 @@ class Plan:
         )
 
     def _move(self, source: Claim, taken: Cut, target: Claim, put: Cut, nbytes: int) -> None:
+        if source.on_link and target.on_gpu and not target.on_link:
+            raise MismatchError(
+                f"rank {target.rank} wants {target.name} on another GPU than its own, where arrays "
+                f"from rank {source.rank}'s GPU cannot land. Pass that device to init, or move the "
+                "source to the host"
+            )
         self._load[source.rank] += nbytes * (source.rank != target.rank)
         dtype, on_gpu = casts.wire_dtype(source, target), source.on_gpu or target.on_gpu
         sends, receives = self.orders[source.rank].sends, self.orders[target.rank].receives

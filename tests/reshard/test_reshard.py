@@ -58,6 +58,43 @@ def test_gpu_replicas_casts_and_numbers(comm):
 
 
 @pytest.mark.gpu
+@pytest.mark.ranks(2, backends=["nccl", "mpi"])
+def test_one_element_that_differs_between_gpu_and_host_replicas(comm):
+    import cupy
+
+    whole = np.random.default_rng(0).random(20_001).astype(np.float16)
+    for place in (cupy.asarray, cupy.asarray if comm.rank else np.array):
+        out = np.zeros_like(whole[1:])
+        assert (comm.reshard(place(whole)[1:], out=out) == whole[1:]).all()
+        for index in (12_345, -1):
+            drifted = whole.copy()
+            drifted[index] += comm.rank
+            with pytest.raises(commlib.MismatchError, match="ranks 0 and 1 both have"):
+                comm.reshard(place(drifted)[1:], out=out)
+
+
+@pytest.mark.gpu
+@pytest.mark.ranks(2, backends=["nccl", "mpi"])
+def test_a_target_on_another_gpu_is_filled_or_refused_before_any_weight_moves(comm):
+    import cupy
+
+    if cupy.cuda.runtime.getDeviceCount() < 2:
+        pytest.skip("needs two GPUs")
+    with cupy.cuda.Device(int(comm.device == "cuda:0")):
+        out = {"host": np.zeros_like(W), "other": cupy.zeros(W.shape, W.dtype)}
+
+    def trade(source):
+        comm.reshard(**({"out": out} if comm.rank else {"obj": {"host": W, "other": source}}))
+
+    if comm.backend == "nccl":
+        with pytest.raises(commlib.MismatchError, match=r'\["other"\] on another GPU'):
+            trade(cupy.asarray(W))
+        assert not out["host"].any()
+    trade(W if comm.backend == "nccl" else cupy.asarray(W))
+    assert comm.rank == 0 or (out["other"].get() == W).all()
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtypes", [("f4", "f2"), ("f2", "f4")], ids=["by sender", "by receiver"])
 @pytest.mark.ranks(2, backends=["nccl"])
 def test_the_casts_that_wait_on_a_busy_gpu_are_bounded(comm, dtypes):
