@@ -27,6 +27,7 @@ from commlib.interrupts import reraise_interrupt
 from commlib.reshard import homes, leaves, offers, reports
 from commlib.reshard.checksums import checksum
 from commlib.reshard.claims import BLOCKED, SCALAR, Piece, united
+from commlib.reshard.fsdp import GatheredCopies
 from commlib.reshard.homes import Findings, Sides
 from commlib.reshard.pieces import Arrays
 from commlib.reshard.planner import Orders, Plan
@@ -135,6 +136,7 @@ class Reshard:
             self._most = min(PIECE_BYTES, limit := view.engine.limit // 2)
             self._obj = leaves.Tree(obj, "obj", view.rank, limit)
             self._out = leaves.Tree(out, "out", view.rank, limit)
+            self._gathered = GatheredCopies(self._out.parts, self._out.parameters())
             self._sources = Arrays(self._obj.parts, False, view.choice.stream)
             self._targets = Arrays(self._out.parts, True, view.choice.stream)
             self._digest = self._settle_claims()
@@ -162,6 +164,7 @@ class Reshard:
 
     def result(self) -> Any:
         """Gives `out`. Warnings come last, as a filter may turn them into errors."""
+        self._gathered.drop()
         result = self._out.result()
         for text in self._warnings if self._strict is None else ():
             warnings.warn(f"reshard: {text}. Pass strict=False if that is meant", stacklevel=3)

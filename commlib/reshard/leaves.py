@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -72,23 +72,29 @@ class Tree:
         for path, optimizer in self._unnamed.items():
             try:
                 names = optimizers.names_in(self._modules, optimizer)
+                if self._is_out:
+                    self.optimizers[path] = optimizers.Target(optimizer, names)
             except UnsupportedType as error:
                 self._refuse(path, error)
                 continue
-            if self._is_out:
-                self.optimizers[path] = optimizers.Target(optimizer, names)
-            else:
+            if not self._is_out:
                 self.add(optimizers.NamedState(optimizer, names), path)
 
     def add(self, value: Any, path: str) -> Result:
         """Claims all that is in a value."""
         return self._visit(value, path, 0) or (lambda: value)
 
+    def parameters(self) -> Iterator[Any]:
+        """Gives those of the modules in the tree."""
+        for module in self._modules.values():
+            yield from [parameter for _, parameter in module.named_parameters()]
+
     def result(self) -> Any:
         """Gives the tree once its parts are filled, and has modules and optimizers take them."""
         result = self._result()
         for optimizer in self.optimizers.values():
-            optimizer.load()
+            with sys.modules["torch"].inference_mode(False):
+                optimizer.load()
         return result
 
     def _visit(self, value: Any, path: str, depth: int) -> Result | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from typing import Any
 
 from commlib.errors import MismatchError
@@ -44,7 +43,8 @@ class ModuleState:
 
     def __init__(self, module: Any) -> None:
         self._module, self._renamed = module, _renamer(module)
-        with sys.modules["torch"].no_grad():
+        torch = sys.modules["torch"]
+        with torch.inference_mode(False), torch.no_grad():  # DTensors fail in inference mode
             self._state = module.state_dict()
         self.entries = {self._renamed(key): value for key, value in self._state.items()}
 
@@ -56,11 +56,11 @@ class ModuleState:
     def check_loadable(self) -> None:
         """Raises MismatchError if the state dict has copies that the module would not take back."""
         own = [*self._module.parameters(), *self._module.buffers()]
-        memories = set(map(_memory, own))
+        memories = set(map(memory_of, own))
         copies = {
             key
             for key, value in self._state.items()
-            if is_a(value, "torch", "Tensor") and _memory(value) not in memories
+            if is_a(value, "torch", "Tensor") and memory_of(value) not in memories
         }
         if copies and (lost := [key for key in self._load() if key in copies]):
             raise MismatchError(
@@ -73,38 +73,20 @@ class ModuleState:
         for key in self._state:
             self._state[key] = entries[self._renamed(key)]
         self._load()
-        torch = sys.modules["torch"]
-        torch.autograd.graph.increment_version(list(_gathered_by_fsdp(self._module)))
 
     def _load(self) -> list[str]:
         """Gives the keys that the module did not know. torch skips a copy onto the same memory."""
         torch = sys.modules["torch"]
         tensors = [*self._module.parameters(), *self._module.buffers()]
         is_inference = any(tensor.is_inference() for tensor in tensors)
-        with torch.inference_mode() if is_inference else nullcontext():
+        with torch.inference_mode(is_inference):
             outcome = self._module.load_state_dict(self._state, strict=False)
         return list(getattr(outcome, "unexpected_keys", ()))
 
 
-def _memory(tensor: Any) -> int:
+def memory_of(tensor: Any) -> int:
     """Gives a number that a tensor shares with its views, also through DTensors and wrappers."""
     while hasattr(tensor, "__tensor_flatten__"):
         tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
     is_dense = tensor.layout is sys.modules["torch"].strided
     return int(tensor.untyped_storage()._cdata) if is_dense else id(tensor)
-
-
-def _gathered_by_fsdp(module: Any) -> Iterator[Any]:
-    """Gives the tensors that autograd saves in place of FSDP2's parameters.
-
-    FSDP2 refills them for a backward pass without telling autograd.
-    """
-    for each in module.modules():
-        if is_a(each, "torch.distributed.fsdp", "FSDPModule"):
-            state = each._get_fsdp_state()
-            has_several = hasattr(state, "_fsdp_param_groups")
-            groups = state._fsdp_param_groups if has_several else [state._fsdp_param_group]
-            for group in filter(None, groups):
-                for parameter in group.fsdp_params:
-                    if (gathered := getattr(parameter, "_unsharded_param", None)) is not None:
-                        yield gathered

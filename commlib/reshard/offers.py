@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -63,4 +64,5 @@ def adopt(out: Tree, heard: Iterable[Answer]) -> None:
         return out.add(state, root + path_of(["state", name]))
 
     for root, target in out.optimizers.items():
-        target.adopt(offers[root], partial(want, root))
+        with sys.modules["torch"].inference_mode(False):  # or no step could update the new state
+            target.adopt(offers[root], partial(want, root))

@@ -143,6 +143,11 @@ class Target:
     """An optimizer in `out`. Nothing of it changes until the weights move."""
 
     def __init__(self, optimizer: Any, names: Names) -> None:
+        if is_a(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
+            raise UnsupportedType(
+                "a ZeroRedundancyOptimizer, whose state is spread over its ranks. Fill a plain "
+                "optimizer, and pass that one's state_dict() to its load_state_dict()"
+            )
         self._optimizer, self._names = optimizer, names
         self._groups: list[dict[str, Any]] = []
         self._states: list[tuple[Any, Callable[[], Any]]] = []

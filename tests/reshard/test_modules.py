@@ -124,6 +124,45 @@ def test_fsdp_computes_with_the_new_weights(comm, tmp_path, monkeypatch):
             assert_same_weights(comm.reshard(model, out=network(9)), network(2))
 
 
+@pytest.mark.ranks(2, 3, **on_torch)
+def test_fsdps_own_tensors_are_filled_rightly_or_refused(comm, tmp_path, monkeypatch):
+    from torch.distributed.fsdp import fully_shard
+
+    with process_group(comm, tmp_path, monkeypatch), torch.no_grad():
+        model, bystander = network(0), fully_shard(network(0))
+        fully_shard(model.first, reshard_after_forward=False)
+        fully_shard(model)
+        kept = [model.state_dict(), dict(model.named_parameters())]
+        bystander(X)
+        for version, out in enumerate(2 * kept, 1):
+            comm.reshard(network(version), out=out)
+            assert torch.equal(model(X), network(version)(X))
+        assert not hasattr(bystander.last.weight, "to_local")  # it is still gathered
+        with pytest.raises(commlib.MismatchError, match="FSDP2's gathered copy.*Pass the module"):
+            comm.reshard(network(9), out=dict(model.named_parameters()))
+        assert torch.equal(model(X), network(4)(X))
+
+
+@pytest.mark.ranks(2, **on_torch)
+def test_inference_mode_and_zero(comm, tmp_path, monkeypatch):
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    with process_group(comm, tmp_path, monkeypatch):
+        own = [trained := network(0), optim.Adam(trained.parameters())]
+        step(*own)
+        zero = ZeroRedundancyOptimizer(list((plain := network(1)).parameters()), optim.Adam)
+        with pytest.raises(commlib.UnsupportedType, match="a ZeroRedundancyOptimizer"):
+            comm.reshard(own, out=[plain, zero])
+        assert_same_weights(plain, network(1))
+        out = [model := fully_shard(network(2)), optim.Adam(model.parameters())]
+        with torch.inference_mode():
+            comm.reshard(own, out=out)
+        step(*own)
+        step(*out)
+        assert_same_weights(model, trained, 1e-6)
+
+
 OPTIMIZERS = {
     "AdamW": partial(optim.AdamW, amsgrad=True, betas=(0.5, 0.7)),
     "SGD": optim.SGD,

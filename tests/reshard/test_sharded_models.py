@@ -2,7 +2,6 @@
 
 import copy
 import re
-import sys
 
 import jobs
 import numpy as np
@@ -174,11 +173,13 @@ def test_new_weights_between_forward_and_backward_raise(comm, tmp_path, monkeypa
             ((1, 2), lambda module: dict(module.named_parameters())),
             ((1, 2), lambda m: {n: Part(p, p.shape, ...) for n, p in m.state_dict().items()}),
             ((2, 1), lambda module: module),
+            ((2, 1), None),
         ]:
             module = sharded(model(0, 8), *layout)
             layers = module if layout[0] > 1 else module[:2]  # the last one is not sharded
+            kept = module.state_dict()
             loss = layers(torch.ones(2, 5)).square().sum()
-            comm.reshard(model(1, 8), out=target(module))
+            comm.reshard(model(1, 8), out=target(module) if target else kept)
             with pytest.raises(RuntimeError, match="inplace"):
                 loss.backward()
 
@@ -236,14 +237,14 @@ def test_jax_on_several_devices_to_and_from_torch(tmp_path):
         key = comm.reshard({"key": jax.random.key(3)}, out={"key": jax.random.key(0)})["key"]
         print("all well" * bool(key == jax.random.key(3)))
     """
-    result = jobs.run(jobs.under_mpirun(2, jobs.script(tmp_path, source)))
+    result = jobs.run(jobs.under_mpirun(2, jobs.script(tmp_path, source), python=jobs.WARM))
     assert result.code == 0 and result.output.count("all well") == 2, result.output
 
 
 @pytest.mark.job
 def test_training_outlives_its_server_and_updates_the_next():
     example = jobs.ROOT / "examples" / "train_and_serve.py"
-    result = jobs.run([sys.executable, example, "--tiny"], deadline=240)
+    result = jobs.run([jobs.WARM, example, "--tiny"], deadline=240)
     assert result.code == 0, result.output
     found = re.findall(r"Server (\d) is (\S+) from one process; a step made (\S+)\.", result.output)
     assert [number for number, _, _ in found].count("2") == 3 <= len(found) - 3
