@@ -33,7 +33,14 @@ from commlib.reshard.pieces import Arrays
 from commlib.reshard.planner import Orders, Plan
 from commlib.reshard.replicas import MODULUS, Comparisons
 from commlib.reshard.sharing import find_ties
-from commlib.reshard.transfer import MOST_PIECES, PIECE_BYTES, Schedule, Transfer, by_peer
+from commlib.reshard.transfer import (
+    BATCH_BYTES,
+    MOST_PIECES,
+    PIECE_BYTES,
+    Schedule,
+    Transfer,
+    by_peer,
+)
 from commlib.runtime.tasks import Refusal
 from commlib.runtime.view import GroupView
 from commlib.wire.scalars import encode
@@ -96,7 +103,7 @@ class _Opening(msgspec.Struct, array_like=True):
     """A rank's first note. All the ranks' notes together decide the plan."""
 
     digest: bytes  # of its claims
-    piece_bytes: int  # the most that it can take at once
+    batch_bytes: int  # the most that it can take at once
     check: bool
     strict: bool | None
     optimizers: list[str]  # the paths of those in its `out`
@@ -133,7 +140,7 @@ class Reshard:
             self._cast, self._check = bool(cast), bool(check)
             if strict is not None and not isinstance(strict, bool):
                 raise UsageError(f"strict must be None, True or False, not {strict!r}")
-            self._most = min(PIECE_BYTES, limit := view.engine.limit // 2)
+            self._most = min(BATCH_BYTES, limit := view.engine.limit // 2)
             self._obj = leaves.Tree(obj, "obj", view.rank, limit)
             self._out = leaves.Tree(out, "out", view.rank, limit)
             self._gathered = GatheredCopies(self._out.parts, self._out.parameters())
@@ -194,7 +201,7 @@ class Reshard:
         openings, _ = yield from _round(task, lambda: (own, {}), _Opening, None, signature)
         self._tag, levels = task.tag, {each.strict for each in openings.values()}
         self._refuses, self._warns = True in levels, None in levels
-        self._most = min(each.piece_bytes for each in openings.values())
+        self._most = min(each.batch_bytes for each in openings.values())
         roots = {path for each in openings.values() for path in each.optimizers}
         digests, differing = (yield from self._fit_optimizers(task, roots)) if roots else ({}, [])
         key = blake2b(encode((self._cast, openings, digests))).digest()
@@ -223,7 +230,7 @@ class Reshard:
         families = united(pair for pairs in ties.values() for pair in pairs)
         letters = homes.by_home(self._claims, families, task.size)
         _, claims = yield from _round(task, lambda: (None, letters), None, Sides)
-        plan = Plan(task.rank, self._cast, check, self._most)
+        plan = Plan(task.rank, self._cast, check, min(self._most, PIECE_BYTES))
         findings, orders = yield from _round(
             task, lambda: (homes.plan_paths(claims, families, plan), plan.orders), Findings, Orders
         )
@@ -299,7 +306,7 @@ class Reshard:
                     ) from None
 
     def _checksums(self, task: Task, pieces: list[Piece]) -> Steps[list[int]]:
-        """Gives each piece's checksum. What is on a GPU is fetched in batches, as each is a wait."""
+        """Gives each piece's checksum. GPU pieces are fetched in batches, as a fetch is a wait."""
         checksums, nbytes = [0] * len(pieces), 0
         on_gpu: dict[int, tuple[Any, bool]] = {}
         for at, piece in enumerate(pieces):
@@ -312,7 +319,7 @@ class Reshard:
                 nbytes += on_gpu[at][0].nbytes
             else:
                 checksums[at] = checksum(self._sources.read(piece)[0])
-            is_full = nbytes >= self._most // 2 or len(on_gpu) == MOST_PIECES
+            is_full = nbytes >= min(self._most, PIECE_BYTES) // 2 or len(on_gpu) == MOST_PIECES
             if on_gpu and (is_full or at == len(pieces) - 1):
                 receive = task.receive(task.rank, framework="numpy")
                 send = task.send([array for array, _ in on_gpu.values()], task.rank)

@@ -27,6 +27,7 @@ class Claim(msgspec.Struct, array_like=True):
     framework: str = ""  # with its version
     on_gpu: bool = False
     on_link: bool = False  # whether it is on the one GPU that its rank sends from and receives on
+    is_dense: bool = False  # whether its elements lie in order in host memory, with no gaps
     tie: str | None = None  # the first of the paths that are this very memory, if there are several
     is_repeat: bool = False  # whether an earlier part on this side is exactly the same memory
     fits: tuple[str, ...] = ()  # the dtypes of the arrays that can take this scalar
@@ -52,6 +53,7 @@ class Piece(msgspec.Struct, array_like=True, gc=False):
     dtype: str
     nbytes: int
     on_gpu: bool = False  # at either end
+    is_staged: bool = True  # whether either end may copy it into a buffer on the way
 
 
 def path_name(path: str) -> str:

@@ -9,15 +9,19 @@ from __future__ import annotations
 from functools import lru_cache
 from math import prod
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from commlib.arrays.dtypes import Array
 from commlib.errors import MismatchError
 from commlib.reshard import runs
 from commlib.reshard.runs import Cut, Runs
 
 Split = tuple[int, int, int]  # into how many, this rank's place among those, the split factor
 Splits = tuple[tuple[int, Split], ...]  # each with its dimension, in the order in which they cut
+
+_RANKS: WeakKeyDictionary[Any, Array] = WeakKeyDictionary()  # by mesh, as torch is slow to tell
 
 
 def _chunk(indices: Runs, parts: int, place: int) -> Runs:
@@ -83,7 +87,9 @@ def _places(mesh: Any, axes: list[int], is_strided: bool) -> list[int]:
     That is its rank in the axis's process group, by which torch gathers. A group sorts its ranks,
     so this is the rank's coordinate only where the mesh's ranks rise.
     """
-    places, ranks = list(mesh.get_coordinate()), np.array(mesh.mesh.tolist())
+    if (ranks := _RANKS.get(mesh)) is None:
+        ranks = _RANKS[mesh] = np.array(mesh.mesh.tolist())
+    places = list(mesh.get_coordinate())
     for axis in axes:
         if (np.diff(ranks, axis=axis) > 0).all():
             continue

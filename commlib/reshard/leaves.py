@@ -297,6 +297,7 @@ class Tree:
             mesh = mesh and f"{mesh} {shape}"
         shape, dropped = (shape, ()) if part is None else (part.shape, part._dropped)
         claim = self._claim(path, shape, dtype, list(cuts), mesh, _with_version(framework), on_gpu)
+        claim.is_dense = adapter.plain(array) is not None
         self.parts.append(local := Local(claim, array, adapter, dropped))
         return local
 

@@ -23,6 +23,8 @@ from commlib.reshard.claims import SCALAR, Claim, Piece
 from commlib.reshard.replicas import Comparisons, Term
 from commlib.reshard.runs import Cut
 
+PACKED_BYTES = 64 << 10  # a message copies its arrays of up to this size together
+
 _Box = tuple[tuple[int, int, int], ...]  # (dimension, start, stop), where it is not whole
 _Copies = list[tuple[Claim, Cut]]
 _Cell = tuple[int, ...]
@@ -89,7 +91,7 @@ class Plan:
         lowest = sources[0]
         for target in targets:
             if target.dtype != SCALAR:
-                self._move(lowest, (), target, (), dtype_named(target.dtype).itemsize)
+                self._move(lowest, (), target, (), dtype_named(target.dtype).itemsize, True)
                 continue
             sent, received = self.orders[lowest.rank], self.orders[target.rank]
             sent.scalars_sent.setdefault(target.rank, []).append(lowest.number)
@@ -119,14 +121,21 @@ class Plan:
                 source, held = copies[0] if len(copies) == 1 else self._choose(copies, target.rank)
                 there = tuple(map(Axis.within, axes, shares, held))
                 taken, put = (_narrowed(there, box), _narrowed(here, box)) if box else (there, here)
-                self._move(source, taken, target, put, size * itemsize)
+                is_direct = (
+                    (nbytes := size * itemsize) > PACKED_BYTES
+                    and (source.is_dense and target.is_dense and source.dtype == target.dtype)
+                    and (runs.is_stretch(taken, held) and runs.is_stretch(put, cut))
+                )
+                self._move(source, taken, target, put, nbytes, not is_direct)
 
     def _choose(self, copies: _Copies, rank: int) -> tuple[Claim, Cut]:
         return min(
             copies, key=lambda each: -1 if each[0].rank == rank else self._load[each[0].rank]
         )
 
-    def _move(self, source: Claim, taken: Cut, target: Claim, put: Cut, nbytes: int) -> None:
+    def _move(
+        self, source: Claim, taken: Cut, target: Claim, put: Cut, nbytes: int, is_staged: bool
+    ) -> None:
         if source.on_link and target.on_gpu and not target.on_link:
             raise MismatchError(
                 f"rank {target.rank} wants {target.name} on another GPU than its own, where arrays "
@@ -136,10 +145,9 @@ class Plan:
         self._load[source.rank] += nbytes * (source.rank != target.rank)
         dtype, on_gpu = casts.wire_dtype(source, target), source.on_gpu or target.on_gpu
         sends, receives = self.orders[source.rank].sends, self.orders[target.rank].receives
-        sends.setdefault(target.rank, []).append(Piece(source.number, taken, dtype, nbytes, on_gpu))
-        receives.setdefault(source.rank, []).append(
-            Piece(target.number, put, dtype, nbytes, on_gpu)
-        )
+        facts = dtype, nbytes, on_gpu, is_staged
+        sends.setdefault(target.rank, []).append(Piece(source.number, taken, *facts))
+        receives.setdefault(source.rank, []).append(Piece(target.number, put, *facts))
 
     def _compare(
         self,

@@ -121,6 +121,17 @@ def is_view(cut: Cut, may_reverse: bool) -> bool:
     return all(_is_slice(runs, may_reverse) for runs in cut)
 
 
+def is_stretch(places: Cut, part: Cut) -> bool:
+    """True if these places in a part are consecutive when the part is flattened."""
+    is_whole = True  # in all the later dimensions
+    for own, indices in zip(places[::-1], part[::-1]):
+        run = single(own)
+        if run is None or run[2] != 1 or (run[1] > 1 and not is_whole):
+            return False
+        is_whole &= run[1] == count(indices)
+    return True
+
+
 def subscript(cut: Cut, may_reverse: bool) -> tuple[Any, ...]:
     """Gives what selects a cut from an array."""
     slices = [_is_slice(runs, may_reverse) for runs in cut]

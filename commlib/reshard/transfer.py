@@ -19,26 +19,28 @@ from commlib.arrays.runtime import Event
 from commlib.collectives.task import Steps, Task
 from commlib.reshard.claims import Piece
 from commlib.reshard.pieces import Arrays
-from commlib.reshard.planner import Orders
+from commlib.reshard.planner import PACKED_BYTES, Orders
 from commlib.runtime.tasks import Condition
 
-PIECE_BYTES = 4 << 20
+PIECE_BYTES = 4 << 20  # which is also the most that a batch stages
+BATCH_BYTES = 64 << 20
 MOST_PIECES = 1024  # in a batch
 _MOST_BATCHES, _MOST_STAGED = 8, 3 * PIECE_BYTES  # in flight, in each direction
-_PACKED_BYTES = 64 << 10  # a message copies its arrays of up to this size together
 
 Batch = list[Piece]
 
 
 def batched(pieces: list[Piece], most_bytes: int) -> list[Batch]:
+    """Groups a pair's pieces into as few messages as it can, since each costs a transport time."""
     batches: list[Batch] = []
-    room = 0
+    room = stage = 0
     for piece in pieces:
-        if not batches or piece.nbytes > room or len(batches[-1]) == MOST_PIECES:
+        staged = piece.nbytes * piece.is_staged
+        if not batches or piece.nbytes > room or staged > stage or len(batches[-1]) == MOST_PIECES:
             batches.append([])
-            room = most_bytes
+            room, stage = most_bytes, PIECE_BYTES
         batches[-1].append(piece)
-        room -= piece.nbytes
+        room, stage = room - piece.nbytes, stage - staged
     return batches
 
 
@@ -79,7 +81,7 @@ class _Window:
             piece.nbytes
             for piece, (array, is_view) in zip(batch, arrays)
             if piece.on_gpu
-            or piece.nbytes <= _PACKED_BYTES
+            or piece.nbytes <= PACKED_BYTES
             or not (is_view and array.flags.c_contiguous)
         )
         self.batches += 1

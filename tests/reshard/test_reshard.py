@@ -139,14 +139,24 @@ def test_replicas_share_the_sending_and_only_wanted_bytes_move(comm):
 
 @pytest.mark.ranks(2, backends=["mpi"])
 def test_staging_is_bounded_however_late_a_rank_is(comm):
-    whole = np.full((8192, 8192), 1 - comm.rank, np.float32)
-    tracemalloc.start()
-    try:
-        part = Part(whole[:, 1:], (8192, 8191), ...)
-        comm.reshard(out=part) if comm.rank else comm.reshard(part)
-        assert tracemalloc.get_traced_memory()[1] < 32 * MIB and whole[:, 1:].all()
-    finally:
-        tracemalloc.stop()
+    whole = np.empty((4096, 8192), np.float32)
+    dense = whole.ravel()[4096:].reshape(4096, 8191)
+    for own, wanted in [
+        (whole[:, 1:], whole[:, 1:]),
+        (whole, Part(dense, whole.shape, np.s_[:, 1:])),
+        (whole, Part(whole, whole.shape, np.s_[::-1])),
+        (whole, whole.view(np.float16).reshape(2, *whole.shape)[0]),
+        (whole, whole),
+    ]:
+        array = getattr(wanted, "array", wanted) if comm.rank else own
+        array[:] = 1 - comm.rank
+        tracemalloc.start()
+        try:
+            comm.reshard(**({"out": wanted} if comm.rank else {"obj": own}), cast=True)
+            assert tracemalloc.get_traced_memory()[1] < 32 * MIB
+        finally:
+            tracemalloc.stop()
+        assert (array == 1).all()
 
 
 @pytest.mark.ranks(2, backends=["mpi", "torch"])
