@@ -7,6 +7,7 @@ positions are then cut into *intervals* wherever a source's run starts or ends.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from math import lcm
 from typing import NamedTuple
 
@@ -31,6 +32,11 @@ class _Stretches(NamedTuple):
 
     def only(self, which: Array) -> _Stretches:
         return _Stretches(*[column[which] for column in self])
+
+    @property
+    def in_part(self) -> Runs:
+        """Their places in the part."""
+        return runs.joined(self.places, self.counts, self.strides)
 
 
 class Share(NamedTuple):
@@ -58,26 +64,43 @@ def _period(held: Runs, length: int) -> int:
     return period
 
 
+def _distinct(values: Array) -> Array:
+    """Does what `np.unique` does, but by sorting, which is several times as fast as its hashing."""
+    values = np.sort(values)
+    return values[np.diff(values, prepend=-1) > 0]
+
+
+def _bounds(sources: Iterable[tuple[Array, ...]], end: int) -> Array:
+    """Gives the positions at which some source's run starts or ends, from the sources' strands."""
+    edges = [np.array([0, end])]
+    for positions, counts, *_ in sources:
+        edges += [positions, positions + counts]
+    return _distinct(np.concatenate(edges))
+
+
 class Axis:
     def __init__(self, length: int, held: frozenset[Runs]) -> None:
         self._period = _period(b"".join(sorted(held)), length)
         self._rows = length // self._period + 1
         strands = {each: self._strands(each, True) for each in sorted(held)}
-        edges = [np.array([0, self._period * self._rows])]
-        for positions, counts, *_ in strands.values():
-            edges += [positions, positions + counts]
-        self._bounds = np.unique(np.concatenate(edges))
+        self._bounds = _bounds(strands.values(), self._period * self._rows)
         self._labels = np.zeros(len(self._bounds) - 1, np.int64)  # 0 where no source holds it
         self._held: dict[Runs, _Stretches] = {}  # each by rising interval
+        # For a source that holds an index again: those places, and where it held each before.
+        self.repeats: dict[Runs, tuple[Runs, Runs]] = {}
         used = 1
-        for each, own in strands.items():
-            stretches = self._stretches(*own)
-            self._held[each] = stretches.only(np.argsort(stretches.intervals, kind="stable"))
+        for each in list(strands):
+            stretches = self._stretches(*strands.pop(each))
+            stretches = stretches.only(np.argsort(stretches.intervals, kind="stable"))
+            self._held[each] = stretches
+            if len(before := np.flatnonzero(np.diff(stretches.intervals) == 0)):
+                again, earlier = stretches.only(before + 1), stretches.only(before)
+                self.repeats[each] = again.in_part, earlier.in_part
             old, which = np.unique(self._labels[stretches.intervals], return_inverse=True)
             self._labels[stretches.intervals] = used + which
             used += len(old)
         self._classes = {
-            each: np.unique(self._labels[stretches.intervals]).tolist()
+            each: _distinct(self._labels[stretches.intervals]).tolist()
             for each, stretches in self._held.items()
         }
         self._shares: dict[Runs, list[Share]] = {}
@@ -126,8 +149,8 @@ class Axis:
         shares = []
         for which in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1):
             own = stretches.only(which)
-            label, places = self._labels[own.intervals[0]], (own.places, own.counts, own.strides)
-            shares.append(Share(int(label), runs.joined(*places), int(own.counts.sum()), own, {}))
+            label = int(self._labels[own.intervals[0]])
+            shares.append(Share(label, own.in_part, int(own.counts.sum()), own, {}))
         return shares
 
     def classes_in(self, held: Runs) -> list[int]:

@@ -85,7 +85,13 @@ class Plan:
             self._fill(target, cut, axes, holders)
         for cell, copies in holders.items():
             if len(copies) > 1:
-                self._compare(cell, axes, copies, origins, targets[0].rank)
+                self._compare_cell(cell, axes, copies, origins, targets[0].rank)
+        for dim, axis in enumerate(axes):
+            for source, cut in held if axis.repeats and self._check else ():
+                if repeats := axis.repeats.get(cut[dim]):
+                    own = runs.whole(tuple(map(runs.count, cut)))
+                    cuts = [(*own[:dim], places, *own[dim + 1 :]) for places in repeats]
+                    self._compare([(source.path, source, each) for each in cuts], targets[0].rank)
 
     def _add_scalar(self, sources: Sequence[Claim], targets: Sequence[Claim]) -> None:
         lowest = sources[0]
@@ -149,7 +155,7 @@ class Plan:
         sends.setdefault(target.rank, []).append(Piece(source.number, taken, *facts))
         receives.setdefault(source.rank, []).append(Piece(target.number, put, *facts))
 
-    def _compare(
+    def _compare_cell(
         self,
         cell: _Cell,
         axes: list[Axis],
@@ -162,13 +168,21 @@ class Plan:
             named = list({each[0]: each for each in named}.values())
         if len(named) < 2:
             return
-        shares, dtype = list(map(Axis.whole_class, axes, cell)), copies[0][0].dtype
-        lengths, itemsize = [share.length for share in shares], dtype_named(dtype).itemsize
-        cuts = [tuple(map(Axis.within, axes, shares, held)) for _, _, held in named]
+        shares = list(map(Axis.whole_class, axes, cell))
+        within = [
+            (origin, source, tuple(map(Axis.within, axes, shares, held)))
+            for origin, source, held in named
+        ]
+        self._compare(within, wanted_by)
+
+    def _compare(self, copies: Sequence[tuple[str, Claim, Cut]], wanted_by: int) -> None:
+        """Takes each copy's origin, its claim, and the places in its part that must be equal."""
+        dtype, lengths = copies[0][1].dtype, list(map(runs.count, copies[0][2]))
+        itemsize = dtype_named(dtype).itemsize
         for box, size in _boxes(lengths, max(self._piece_bytes // itemsize, 1)):
             pieces = [
                 (source, origin, Piece(source.number, _narrowed(cut, box), dtype, size * itemsize))
-                for (origin, source, _), cut in zip(named, cuts)
+                for origin, source, cut in copies
             ]
             self.comparisons.add(pieces, wanted_by)
 

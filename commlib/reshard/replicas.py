@@ -70,9 +70,10 @@ class Comparisons:
                     )
                 holders = f"ranks {a.rank} and {b.rank} both have"
                 if a.rank == b.rank:
-                    holders = f"rank {a.rank} has overlapping parts of"
+                    what = "an index twice in one part" if a is b else "overlapping parts"
+                    holders = f"rank {a.rank} has {what} of"
                 raise MismatchError(
                     f"{holders} {a.name}, with different values. If they are stages, give their "
-                    "layers distinct names; if either will do, pass check=False"
+                    "layers distinct names; if a mix of both will do, pass check=False"
                 )
         return scalars

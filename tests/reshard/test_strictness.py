@@ -55,6 +55,23 @@ def test_one_ranks_overlapping_parts_must_agree(comm):
 
 
 @pytest.mark.ranks(1, backends=["local"])
+def test_the_copies_at_a_repeated_index_must_agree(comm):
+    rng, whole = np.random.default_rng(0), np.arange(30.0).reshape(5, 6)
+    for _ in range(20):
+        index = [rng.permutation([*range(n), *rng.integers(n, size=2)]) for n in whole.shape]
+        if rng.random() < 0.5:
+            index[0] = [*range(5), *range(4, 1, -1)]
+        part = Part(whole[np.ix_(*index)], whole.shape, tuple(index))
+        assert (comm.reshard(part, out=np.zeros_like(whole)) == whole).all()
+        repeated = np.bincount(whole.astype(int)[np.ix_(*index)].ravel()) > 1
+        places = np.argwhere(repeated[part.array.astype(int)])
+        part.array[tuple(rng.choice(places))] = -1
+        with pytest.raises(commlib.MismatchError, match="an index twice in one part of the array"):
+            comm.reshard(part, out=np.zeros_like(whole))
+        comm.reshard(part, out=np.zeros_like(whole), check=False)
+
+
+@pytest.mark.ranks(1, backends=["local"])
 def test_a_lazily_conjugated_or_negated_view_is_not_tied_to_its_base(comm):
     z = torch.tensor([1 + 2j, 3 - 1j])
     for base, view in [(z, z.conj()), (z.imag, z.conj().imag)]:
