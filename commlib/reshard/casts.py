@@ -6,6 +6,7 @@ Frameworks differ on overflow, on subnormal numbers and on rounding twice, and s
 from __future__ import annotations
 
 from functools import cache
+from math import inf
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from commlib.arrays.dtypes import BY_NAME, EXTENDED, Array, dtype_named
 from commlib.reshard.claims import SCALAR, Claim
 
 _ALIKE_EVERYWHERE = {("float32", "bfloat16"), ("float32", "float16")}
+_LEAST_FLOAT32, _MOST_FLOAT32 = 2.0**-149, float(np.finfo(np.float32).max)
 
 
 def is_float(dtype: str) -> bool:
@@ -71,5 +73,6 @@ def dtypes_for(scalar: object) -> tuple[str, ...]:
         }
         return tuple([dtype for dtype, held in ranges.items() if scalar in held])
     if type(scalar) is float:
-        return ("float32", "float64")
+        is_held = not 0 < abs(scalar) < inf or _LEAST_FLOAT32 <= abs(scalar) <= _MOST_FLOAT32
+        return ("float32", "float64") if is_held else ("float64",)
     return ("bool",) if type(scalar) is bool else ()

@@ -283,6 +283,12 @@ def test_a_number_and_an_array_of_no_dimensions_take_each_other(comm):
     for number in (2**31, 0.5, "3"):
         with pytest.raises(commlib.MismatchError, match=r"as int32\[\], but rank 0 has a scalar"):
             comm.reshard(number, out=np.zeros((), np.int32))
+    for number in (-1e300, 1e-300):
+        with pytest.raises(commlib.MismatchError, match=r"as float32\[\], but rank 0 has a scalar"):
+            comm.reshard(number, out=np.ones((), np.float32))
+        assert comm.reshard(number, out=np.ones(())) == number
+    for number in (0.0, -np.inf):
+        assert comm.reshard(number, out=np.ones((), np.float32)) == number
     with pytest.raises(commlib.MismatchError, match=r"as a scalar, but rank 0 has float32\[8"):
         comm.reshard(W, out=0)
 
