@@ -22,20 +22,28 @@ class Part:
     """
 
     def __init__(self, array: Any, shape: Sequence[int], index: Any) -> None:
+        self.array = array
+        self._select(shape, index)
+        self._check()
+
+    def _select(self, shape: Sequence[int], index: Any) -> None:
         try:
             self.shape = tuple(map(operator.index, shape))
         except TypeError:
             raise UsageError(f"a Part's shape must be a sequence of ints, not {shape!r}") from None
         if min(self.shape, default=0) < 0:
             raise UsageError(f"a Part's shape cannot be negative, as {self.shape} is")
-        self.array, self.index = array, index
+        self.index = index
         selections = list(map(_selection, _entries(index, len(self.shape)), self.shape))
         self._cut = tuple([indices for indices, _ in selections])
         self._dropped = tuple([dim for dim, (_, is_int) in enumerate(selections) if is_int])
         self._selected = tuple([runs.count(each) for each, is_int in selections if not is_int])
-        self._check()
+        self._given = self.shape, index
 
     def _check(self) -> None:
+        """Raises UsageError unless the array fits the index. Either may have been replaced."""
+        if self.shape is not self._given[0] or self.index is not self._given[1]:
+            self._select(self.shape, self.index)
         found = getattr(self.array, "shape", None)
         if found is None or tuple(found) != self._selected:
             what = f"a {type(self.array).__name__}" if found is None else f"of {tuple(found)}"

@@ -294,6 +294,16 @@ def test_a_number_and_an_array_of_no_dimensions_take_each_other(comm):
 
 
 @pytest.mark.ranks(1, backends=["local"])
+def test_a_part_follows_a_new_index_or_shape(comm):
+    part = Part(np.zeros_like(W[0]), W.shape, 0)
+    assert (comm.reshard(W, out=part).array == W[0]).all()
+    part.index = -1
+    assert (comm.reshard(W, out=part).array == W[-1]).all()
+    part.shape = W[:3].shape
+    assert (comm.reshard(W[:3], out=part).array == W[2]).all()
+
+
+@pytest.mark.ranks(1, backends=["local"])
 def test_a_container_that_is_in_out_twice_takes_both_places_scalars(comm):
     shared = {"inner": {"step": 0}}
     own = {"a": {"inner": {"step": 1}}, "b": {"inner": {"step": 0}}}
