@@ -46,11 +46,15 @@ class GatheredCopies:
             if memory_of(record.sharded_param) in filled:
                 self._modules[id(module)] = module
                 self._copies.append(record._unsharded_param)
-            elif (path := paths.get(memory_of(record._unsharded_param))) is not None:
-                raise MismatchError(
-                    f"out{path} is FSDP2's gathered copy of a parameter, which it will throw "
-                    "away. Pass the module itself, or its state_dict()"
-                )
+                continue
+            # With an int as `reshard_after_forward`, a copy is cut over fewer ranks.
+            partly_gathered = getattr(record, "_sharded_post_forward_param", None)
+            for copy in (record._unsharded_param, partly_gathered):
+                if copy is not None and (path := paths.get(memory_of(copy))) is not None:
+                    raise MismatchError(
+                        f"out{path} is FSDP2's gathered copy of a parameter, which it will throw "
+                        "away. Pass the module itself, or its state_dict()"
+                    )
 
     def drop(self) -> None:
         """Has the next forward pass gather again, and a pending backward pass raise."""

@@ -143,6 +143,23 @@ def test_fsdps_own_tensors_are_filled_rightly_or_refused(comm, tmp_path, monkeyp
         assert torch.equal(model(X), network(4)(X))
 
 
+@pytest.mark.ranks(4, **on_torch)
+def test_fsdp_that_keeps_copies_cut_over_fewer_ranks(comm, tmp_path, monkeypatch):
+    from torch.distributed.fsdp import fully_shard
+
+    with process_group(comm, tmp_path, monkeypatch), torch.no_grad():
+        model = network(0)
+        for layer in model:
+            fully_shard(layer, reshard_after_forward=2)
+        kept = fully_shard(model).state_dict()
+        for version, out in enumerate([model, kept, model, kept], 1):
+            comm.reshard(network(version), out=out)
+            assert torch.equal(model(X), network(version)(X))
+        with pytest.raises(commlib.MismatchError, match="FSDP2's gathered copy"):
+            comm.reshard(network(9), out=dict(model.named_parameters()))
+        assert_same_weights(comm.reshard(model, out=network(9)), network(4))
+
+
 @pytest.mark.ranks(2, **on_torch)
 def test_inference_mode_and_zero(comm, tmp_path, monkeypatch):
     from torch.distributed.fsdp import fully_shard
