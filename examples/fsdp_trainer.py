@@ -63,7 +63,7 @@ class Trainer:
     def update(self, both):
         """Gives the server's logits for the prompt, on rank 0."""
         both.broadcast(None if both.rank else {"prompt": self.prompt, **self.layout})
-        both.reshard(self.model.state_dict(), cast=True)
+        both.reshard(self.model, cast=True)
         return None if both.rank else both.recv(both.remote_ranks[0], device=self.comm.device)
 
 
