@@ -77,3 +77,19 @@ def test_two_plans_at_once(comm, tmp_path, monkeypatch, tied):
         {"fsdp_size": 2, "dp_replicate_size": 2},
     ]
     check_plans(comm, tmp_path, monkeypatch, "Qwen3Moe", tied, plans)
+
+
+@pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
+@pytest.mark.ranks(4, **on_torch)
+def test_tensor_parallel_stages(comm, tmp_path, monkeypatch, tied):
+    mixin = pytest.importorskip("transformers.distributed.mixin")
+    apply = mixin.apply_tensor_parallelism
+
+    def to_own_layers(model, mesh, plan):
+        """transformers 5.27 fails on the rules for the layers that another stage has."""
+        weights = dict(model.named_parameters(remove_duplicate=False))
+        own = {name for name in plan if name in weights or f"{name}.weight" in weights}
+        return apply(model, mesh, {name: rule for name, rule in plan.items() if name in own})
+
+    monkeypatch.setattr(mixin, "apply_tensor_parallelism", to_own_layers)
+    check_plans(comm, tmp_path, monkeypatch, "Llama", tied, [{"tp_size": 2, "pp_size": 2}])
