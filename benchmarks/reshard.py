@@ -30,7 +30,7 @@ from commlib.cli.bench.gloo_peers import connected
 from commlib.reshard import homes, runs
 from commlib.reshard.claims import Claim
 from commlib.reshard.planner import Orders, Plan
-from commlib.reshard.transfer import PIECE_BYTES, Schedule
+from commlib.reshard.transfer import BATCH_BYTES, PIECE_BYTES, Schedule
 
 ROUNDS = 7
 
@@ -256,7 +256,7 @@ def planner(tensors=1000, sources=256, targets=64, length=8192):
         seconds.append(time.perf_counter() - start)
     start = time.perf_counter()
     letters(size - 1, range(tensors))
-    Schedule(size - 1, [decode(each, type=Orders) for each in orders.values()], PIECE_BYTES)
+    Schedule(size - 1, [decode(each, type=Orders) for each in orders.values()], BATCH_BYTES)
     own = time.perf_counter() - start
     print(
         f"planner: {max(seconds) + own:.2f} s ({max(seconds):.2f} as a home, {own:.2f} as a target)"

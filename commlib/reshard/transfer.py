@@ -22,25 +22,47 @@ from commlib.reshard.pieces import Arrays
 from commlib.reshard.planner import PACKED_BYTES, Orders
 from commlib.runtime.tasks import Condition
 
-PIECE_BYTES = 4 << 20  # which is also the most that a batch stages
-BATCH_BYTES = 64 << 20
+PIECE_BYTES = 4 << 20
+BATCH_BYTES, _BATCH_STAGED = 64 << 20, 2 * PIECE_BYTES  # the most in a batch, and of that, staged
 MOST_PIECES = 1024  # in a batch
-_MOST_BATCHES, _MOST_STAGED = 8, 3 * PIECE_BYTES  # in flight, in each direction
+_MOST_BATCHES, _MOST_STAGED = 8, 3 * _BATCH_STAGED  # in flight, in each direction
 
 Batch = list[Piece]
 
 
-def batched(pieces: list[Piece], most_bytes: int) -> list[Batch]:
-    """Groups a pair's pieces into as few messages as it can, since each costs a transport time."""
+def _cost(piece: Piece) -> int:
+    """Gives a piece's bytes. A GPU's count twice, as its memory is scarcer."""
+    return piece.nbytes * (2 if piece.on_gpu else 1)
+
+
+def _bytes_in(pieces: list[Piece]) -> int:
+    return sum([piece.nbytes for piece in pieces])
+
+
+def _grouped(pieces: list[Piece], most_bytes: int) -> list[Batch]:
     batches: list[Batch] = []
-    room = stage = 0
+    room = 0
     for piece in pieces:
-        staged = piece.nbytes * piece.is_staged
-        if not batches or piece.nbytes > room or staged > stage or len(batches[-1]) == MOST_PIECES:
+        if not batches or _cost(piece) > room or len(batches[-1]) == MOST_PIECES:
             batches.append([])
-            room, stage = most_bytes, PIECE_BYTES
+            room = most_bytes
         batches[-1].append(piece)
-        room, stage = room - piece.nbytes, stage - staged
+        room -= _cost(piece)
+    return batches
+
+
+def batched(pieces: list[Piece], most_bytes: int) -> list[Batch]:
+    """Groups a pair's pieces into few messages, as each message costs the transport time.
+
+    The pieces that need no staging are spread evenly over the batches of those that do. The route
+    is then busy with one batch while the sender packs the next.
+    """
+    staged = _grouped([each for each in pieces if each.is_staged], min(most_bytes, _BATCH_STAGED))
+    direct = [each for each in pieces if not each.is_staged]
+    share = min(_bytes_in(direct) // max(len(staged), 1) + PIECE_BYTES, most_bytes)
+    batches: list[Batch] = []
+    for one, other in zip_longest(staged, _grouped(direct, share), fillvalue=[]):
+        batches += [one + other] if _bytes_in(one + other) <= most_bytes else [one, other]
     return batches
 
 
@@ -73,12 +95,12 @@ class _Window:
         self._on_gpu: deque[tuple[list[Event], int]] = deque()  # which the host is done with
 
     def has_room(self) -> bool:
-        return self.batches < _MOST_BATCHES and self._staged + PIECE_BYTES <= _MOST_STAGED
+        return self.batches < _MOST_BATCHES and self._staged + _BATCH_STAGED <= _MOST_STAGED
 
     def enter(self, batch: Batch, arrays: list[tuple[Any, bool]]) -> int:
         """Counts a batch, given each array and whether it is a view. Gives its staged bytes."""
         staged = sum(
-            piece.nbytes
+            _cost(piece)
             for piece, (array, is_view) in zip(batch, arrays)
             if piece.on_gpu
             or piece.nbytes <= PACKED_BYTES

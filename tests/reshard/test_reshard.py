@@ -153,7 +153,7 @@ def test_staging_is_bounded_however_late_a_rank_is(comm):
         tracemalloc.start()
         try:
             comm.reshard(**({"out": wanted} if comm.rank else {"obj": own}), cast=True)
-            assert tracemalloc.get_traced_memory()[1] < 32 * MIB
+            assert tracemalloc.get_traced_memory()[1] < 40 * MIB
         finally:
             tracemalloc.stop()
         assert (array == 1).all()
@@ -382,7 +382,8 @@ def test_a_sender_that_is_killed_leaves_out_partly_written_and_says_so(tmp_path,
         pid, half = comm.all_gather(os.getpid())[0], 100_000_000
         if comm.rank < 2:
             rows = np.s_[comm.rank * half : (comm.rank + 1) * half]
-            arguments = {"obj": commlib.Part(np.ones(half, np.uint8), [2 * half], rows)}
+            ones = np.broadcast_to(np.uint8(1), half)  # which takes many batches, being packed
+            arguments = {"obj": commlib.Part(ones, [2 * half], rows)}
         else:
             out = np.zeros(2 * half, np.uint8)
             arguments = {"out": out}
