@@ -712,10 +712,12 @@ cdef int pause(
         with nogil:
             sched_yield()
     elif progress == engine.progress:
-        sleep(engine, seconds)
+        # Waking a processor takes about as long as a transport's own thread takes to answer.
+        sleep(engine, seconds, min(0.0005 - quiet, seconds) if sleeps and engine.waiters else 0)
 
 
-cdef void sleep(Engine engine, double seconds) noexcept:
+cdef void sleep(Engine engine, double seconds, double lightly) noexcept:
+    """Waits for the bell. For the first `lightly` seconds, it only yields the processor."""
     cdef Peer peer
     cdef bint has_work = False
     bell = engine.bell
@@ -729,10 +731,13 @@ cdef void sleep(Engine engine, double seconds) noexcept:
             has_work |= len(peer.sending) > 0 and is_wanted_here(peer.ring.neighbour)
     engine.sleepers += 1
     with nogil:  # in any case, as the caller may be waiting for another thread
+        end = monotonic() + lightly
+        while not has_work and load_word(words + RINGS) == ticket and monotonic() < end:
+            sched_yield()
         if has_work:
             sched_yield()
-        else:
-            sleep_on(words + RINGS, ticket, seconds)
+        elif load_word(words + RINGS) == ticket:
+            sleep_on(words + RINGS, ticket, seconds - max(lightly, 0))
     engine.sleepers -= 1
     add_word(words + SLEEPERS, -1)
 

@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import errno
 import os
+import sys
 from collections import Counter
 
-from commlib._kernel import Engine, Peer
+from commlib._kernel import Engine, Peer, Region
 from commlib.interrupts import reraise_interrupt
 from commlib.peers.segment import Segment
 
@@ -22,6 +23,15 @@ class Neighbours:
         self._segment: Segment | None = None
         self._obstacles: dict[Peer, str] = {}
         self._why_none = self._open() if wanted else "shared_memory is false"
+        # The kernel waits best on a bell, for which it needs Linux.
+        may_ring = engine.wakes and hasattr(engine.backend, "share_host")
+        if engine.bell is None and may_ring and sys.platform == "linux":
+            self._hang(Region(-1, 0, 4096))
+
+    def _hang(self, bell: Region) -> None:
+        engine = self._engine
+        engine.bell = bell
+        engine.nudge = engine.backend.share_host(engine.notify)  # type: ignore[attr-defined]
 
     def _open(self) -> str:
         engine = self._engine
@@ -32,8 +42,7 @@ class Neighbours:
             self._segment = Segment(engine.rank)
         except OSError as error:
             return f"none could be made ({error.strerror})"
-        engine.bell = self._segment.bell
-        engine.nudge = share_host(engine.notify)
+        self._hang(self._segment.bell)
         return ""
 
     def address(self) -> bytes:
