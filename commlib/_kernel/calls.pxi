@@ -564,7 +564,7 @@ cdef class Group:
 
     cdef int check_closely(self) except -1:
         if self.closed:
-            raise UsageError("the communicator is closed")
+            raise self.why_closed()
         self.check_failure()
         if self.engine.gpu_in_use and self.engine.isolates:
             self.engine.gpu.check_delivered()

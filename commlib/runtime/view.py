@@ -10,7 +10,7 @@ from typing import Any
 from commlib import _kernel as kernel
 from commlib._kernel import Operation, Peer, Receive, Send, Task
 from commlib.arrays import FRAMEWORKS, parse_device
-from commlib.errors import CommTimeout, UsageError
+from commlib.errors import CommError, CommTimeout, UsageError
 from commlib.interrupts import reraise_interrupt
 from commlib.peers.membership import closed_before
 from commlib.protocol import DeviceCollectives, HostCollectives
@@ -50,11 +50,18 @@ class GroupView(kernel.Group):
         self.trace, self.request_class = self.whole.trace, Request
         self.choice = StreamChoice()
         self.elections = 0
+        self.ancestors: frozenset[int] = frozenset()  # the groups that it was split from, by id
+        self.aborted: CommError | None = None
         self.reshard_plans: dict[bytes, Any] = {}
         self.gpu_link: DeviceCollectives | None = None  # for collectives
         self.host: HostCollectives | None = None  # the backend's own
         self.has_host_way = False  # whether the members have chosen between those and messages
         engine.change(engine.membership.add_group, self)
+
+    def why_closed(self) -> CommError:
+        if self.aborted is not None:
+            return error_in(self, self.aborted)
+        return UsageError("the communicator is closed")
 
     def checked_rank(self, rank: Any, name: str) -> int:
         if not 0 <= (number := integer(rank, name)) < self.size:
