@@ -21,11 +21,12 @@ from commlib.collectives.reductions import Reduce
 from commlib.eager import eager
 from commlib.errors import UsageError
 from commlib.reshard import call as resharding
+from commlib.runtime.closing import Deadline
 from commlib.runtime.guard import guarded
 from commlib.runtime.requests import Request
 from commlib.runtime.sendrecv import sendrecv
 from commlib.runtime.view import GroupView
-from commlib.session import Session
+from commlib.session import Close, Session
 
 _T = TypeVar("_T")
 
@@ -381,7 +382,8 @@ class Communicator:
 
         def split() -> _T:
             memberships = calls.run(self._view, what, prepare, timeout, True, name)
-            return present([Communicator(session, session.add_group(*m)) for m in memberships])
+            views = [session.add_group(self._view, *each) for each in memberships]
+            return present([Communicator(session, view) for view in views])
 
         return guarded(split)
 
@@ -420,7 +422,7 @@ class Communicator:
         """
         return Regrouping.shrink(self, min_size, timeout)
 
-    def _dependants(self) -> dict[object, Callable[[BaseException | None], None]]:
+    def _dependants(self) -> dict[object, Close]:
         return self._session.dependants.setdefault(self._view, {})
 
     def _adopt(self, child: Communicator, ranks: Mapping[int, int]) -> Communicator:
@@ -428,16 +430,29 @@ class Communicator:
         session, dependants = child._session, self._dependants()
         session.parent = self._session
         session.ranks_in_parent = {new: self._view.members[old] for new, old in ranks.items()}
-        dependants[session] = lambda error: session.close(session.whole, error=error)
+        dependants[session] = partial(session.close, session.whole, None)
         session.on_release = lambda failed: dependants.pop(session, None)
         return child
 
     def stats(self) -> Stats:
         return Stats(*(getattr(self._view, name) for name in Stats.__slots__))
 
-    def close(self) -> None:
-        """Drains sends and tells the peers. Closing what `init` gave closes its sub-groups too."""
-        self._session.close(self._view)
+    def close(self, timeout: float | None = None) -> None:
+        """Drains sends and tells the peers. Closing what `init` gave closes its sub-groups too.
+
+        If a peer has not answered within `timeout`, it frees everything and raises `CommTimeout`.
+        """
+        deadline = None if timeout is None else Deadline(self._view.seconds(timeout))
+        self._session.close(self._view, deadline=deadline)
+
+    def abort(self, reason: str = "") -> None:
+        """Fails this communicator and its sub-groups at once. It never waits.
+
+        Calls on them raise `PeerError` with the reason, here and on the peers. `close` frees them.
+        """
+        if not isinstance(reason, str):
+            raise UsageError(f"reason must be a str, not {reason!r}")
+        self._session.abort(self._view, reason)
 
     def __enter__(self) -> Self:
         return self
@@ -466,7 +481,7 @@ class Listener:
 
     def __init__(self, comm: Communicator, reception: Any) -> None:
         self._reception, self._siblings = reception, comm._dependants()
-        self._siblings[self] = lambda error: reception.close()
+        self._siblings[self] = lambda error, deadline: reception.close()
         self.address: str = reception.address
 
     def accept(self, timeout: float | None = None) -> Communicator:

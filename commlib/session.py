@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import os
 import sys
 import threading
@@ -12,17 +13,19 @@ from functools import partial
 
 from commlib._kernel import current_call
 from commlib.arrays import memory
-from commlib.errors import CommError, PeerError
+from commlib.errors import CommError, CommTimeout, PeerError
 from commlib.gpu.hooks import Gpu
 from commlib.interrupts import is_interrupt, release_if_held, reraise_interrupt
 from commlib.runtime import closing
 from commlib.runtime.background import Background
+from commlib.runtime.closing import Deadline
 from commlib.runtime.engine import ABANDONED, Engine
 from commlib.runtime.guard import guarded
 from commlib.runtime.trace import Trace
 from commlib.runtime.view import GroupView
 
 OPEN: list[Session] = []
+Close = Callable[[BaseException | None, Deadline | None], None]
 
 
 def _raised(error: BaseException) -> str:
@@ -41,6 +44,12 @@ def reporting(when: str, close: Callable[[], None]) -> bool:
     return False
 
 
+def _after_this_call(function: Callable[[], object]) -> None:
+    """Puts off what a signal handler asks for until the call that it interrupted has ended."""
+    interrupted = current_call()
+    interrupted.afterwards = [*(interrupted.afterwards or ()), function]
+
+
 class Session:
     def __init__(self, backend: str, engine: Engine, gpu: Gpu) -> None:
         self.backend = backend
@@ -52,7 +61,7 @@ class Session:
         self.on_release: Callable[[bool], object] = lambda failed: None
         self.opening: object = None  # how it was started, which `start/` knows
         # What closes with each group: listeners, and joined or shrunk communicators.
-        self.dependants: dict[GroupView, dict[object, Callable[[BaseException | None], None]]] = {}
+        self.dependants: dict[GroupView, dict[object, Close]] = {}
         self.parent: Session | None = None  # of a joined or shrunk one
         self.ranks_in_parent: dict[int, int] = {}
         self.dropped: list[GroupView] = []  # sub-groups that the program can no longer reach
@@ -65,9 +74,10 @@ class Session:
     def start_trace(self, trace: Trace) -> None:
         self.trace = self.whole.trace = self._background.trace = trace
 
-    def add_group(self, number: int, members: tuple[int, ...]) -> GroupView:
-        self._groups[number] = GroupView(self.engine, number, members)
-        return self._groups[number]
+    def add_group(self, parent: GroupView, number: int, members: tuple[int, ...]) -> GroupView:
+        view = self._groups[number] = GroupView(self.engine, number, members)
+        view.ancestors = parent.ancestors | {parent.id}
+        return view
 
     def give_up(self, rank: int, why: str) -> None:
         """Gives up a silent rank, in the parents too, whose close would wait for it."""
@@ -86,42 +96,83 @@ class Session:
                     self.close(view, "dropped this sub-group")
 
     def close(
-        self, view: GroupView, how: str | None = None, error: BaseException | None = None
+        self,
+        view: GroupView,
+        how: str | None = None,
+        error: BaseException | None = None,
+        deadline: Deadline | None = None,
     ) -> None:
         """Closes a group. With `error`, it does not drain, and tells the peers what was raised."""
         if not view.closed:
             self.engine.check_thread()
-        interrupted = current_call()
-        if interrupted is None:
-            self._close_dependants(view, error)
-            guarded(self._close_once, view, how, error)
+        if current_call() is None:
+            self._close_dependants(view, error, deadline)
+            if view.aborted is not None:
+                deadline = Deadline(0)
+            guarded(self._close_once, view, how, error, deadline or Deadline(self.engine.timeout))
         else:
-            later = partial(reporting, "in a deferred close", partial(self.close, view, how, error))
-            interrupted.afterwards = [*(interrupted.afterwards or ()), later]
+            close = partial(self.close, view, how, error, deadline)
+            _after_this_call(partial(reporting, "in a deferred close", close))
 
-    def _close_dependants(self, view: GroupView, error: BaseException | None) -> None:
+    def abort(self, view: GroupView, reason: str) -> None:
+        """Fails a group, and those that were split from it."""
+        if current_call() is None:
+            self.engine.check_thread()
+            guarded(self._abort, view, f"aborted: {reason}" if reason else "aborted")
+        elif self.engine.threaded:
+            # A signal handler may have interrupted a change, which another thread would wait for.
+            _thread.start_new_thread(self.abort, (view, reason))
+        else:
+            _after_this_call(partial(self.abort, view, reason))
+
+    def _abort(self, view: GroupView, how: str) -> None:
+        call, engine = current_call(), self.engine
+        if view.closed or self._forked:
+            return
+        call.engine, call.what, call.is_critical = engine, "abort", True
+        if view is self.whole:
+            view.aborted = PeerError(f"rank {engine.rank} {how}", rank=engine.rank)
+            engine.fail(view.aborted)
+            engine.wake()
+        else:
+            for each in list(self._groups.values()):
+                if not each.closed and (each is view or view.id in each.ancestors):
+                    closing.abort(each, how)
+        engine.has_raised = True  # whoever aborts knows that GPU transfers have failed
+
+    def _close_dependants(
+        self, view: GroupView, error: BaseException | None, deadline: Deadline | None
+    ) -> None:
         for owner in [each for each in list(self.dependants) if view in (each, self.whole)]:
             closes = self.dependants.pop(owner, {})
             for close in [] if self._forked else list(closes.values())[::-1]:
-                reporting("as its parent closes", partial(close, error))
+                reporting("as its parent closes", partial(close, error, deadline))
 
-    def _close_once(self, view: GroupView, how: str | None, error: BaseException | None) -> None:
+    def _close_once(
+        self, view: GroupView, how: str | None, error: BaseException | None, deadline: Deadline
+    ) -> None:
         current_call().what = "close"
         try:
-            self._lock.acquire()
+            if not self._lock.acquire(timeout=min(deadline.for_next_step(), threading.TIMEOUT_MAX)):
+                # Another thread is closing, and waits for a peer. A failure ends that wait.
+                text = f"rank {view.rank}: close timed out after {deadline.seconds:g} s"
+                self.engine.fail(CommTimeout(text))
+                self._lock.acquire()
             if not self._forked:
-                self._close(view, how, error)
+                self._close(view, how, error, deadline)
             self._lock.release()
         except BaseException as failure:
             if is_interrupt(failure) or not isinstance(failure, CommError):
                 self._fail(failure)
             try:
-                self._release(view)
+                self._release(view, deadline)
             finally:
                 release_if_held(self._lock)
             raise
 
-    def _close(self, view: GroupView, how: str | None, error: BaseException | None) -> None:
+    def _close(
+        self, view: GroupView, how: str | None, error: BaseException | None, deadline: Deadline
+    ) -> None:
         is_whole = view is self.whole
         if view.closed:
             pass
@@ -129,19 +180,22 @@ class Session:
         elif error is not None and (is_whole or not closing.is_quiet(view)):
             self._fail(error)
         elif not is_whole:
-            closing.leave(view, how if error is None else _raised(error))
+            closing.leave(view, how if error is None else _raised(error), deadline)
         else:
-            closing.say_goodbye(view, list(self._groups.values()), how)
-        self._release(view)
+            children = [each for each in self._groups.values() if not each.closed]
+            closing.say_goodbye(view, children, how, deadline)
+        self._release(view, deadline)
 
     def _fail(self, error: BaseException) -> None:
         rank = self.engine.rank
         self.engine.fail(PeerError(f"rank {rank} {_raised(error)}", rank=rank))
 
-    def _release(self, view: GroupView) -> None:
+    def _release(self, view: GroupView, deadline: Deadline) -> None:
         """Frees a group. It may be cut short by an interrupt, and then runs again."""
         engine, host = self.engine, view.host
-        view.closed, view.host = True, None
+        if view.aborted is not None and view.gpu_link is not None and view is not self.whole:
+            self.gpu.close([view.gpu_link])
+        view.closed, view.host, view.aborted = True, None, None
         view.plans.clear()
         view.reshard_plans.clear()
         if view.tasks and not getattr(engine.backend, "keeps_memory", False):
@@ -153,11 +207,11 @@ class Session:
             engine.membership.groups.pop(view.id, None)
         elif self in OPEN:
             for child in list(self._groups.values()):
-                self._release(child)
+                self._release(child, deadline)
             self._background.stop()
             failed = engine.failure is not None
             if failed:
-                closing.tell_failure(view)
+                closing.tell_failure(view, deadline)
             self.gpu.shut_down()
             engine.shut_down()
             memory.release()

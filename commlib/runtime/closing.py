@@ -5,13 +5,31 @@ from __future__ import annotations
 from collections.abc import Sequence
 from time import monotonic
 
-from commlib.errors import CommTimeout
+from commlib._kernel import Receive, Task
+from commlib.errors import CommTimeout, PeerError
 from commlib.peers import queues
+from commlib.runtime import tasks
 from commlib.runtime.report import situation
 from commlib.runtime.tasks import Condition
+from commlib.runtime.undoing import can_put_back
 from commlib.runtime.view import GroupView
 
 _GRACE_SECONDS = 1.0  # how long a failed rank tries to tell the others
+_LAST_SECONDS = 0.25  # for peers that answer at once, when others have used up the time
+
+
+class Deadline:
+    """The time by which a call must end, and the timeout that it then reports."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds, self._end = seconds, monotonic() + seconds
+
+    def left(self) -> float:
+        return max(self._end - monotonic(), 0)
+
+    def for_next_step(self) -> float:
+        """Gives the time that is left, but no less than a healthy peer needs."""
+        return max(self.left(), _LAST_SECONDS)
 
 
 def is_quiet(view: GroupView) -> bool:
@@ -36,7 +54,9 @@ def _is_quiet(view: GroupView) -> bool:
     return not engine.natives and engine.gpu.is_quiet(None)
 
 
-def _drain(view: GroupView, children: Sequence[GroupView], how: str | None) -> BaseException | None:
+def _drain(
+    view: GroupView, children: Sequence[GroupView], how: str | None, deadline: Deadline
+) -> BaseException | None:
     """Waits for the group's transfers, and gives the error of one that failed meanwhile.
 
     With `how`, it tells the members in the same step, so that nothing new can start in between.
@@ -61,22 +81,29 @@ def _drain(view: GroupView, children: Sequence[GroupView], how: str | None) -> B
 
     engine.filling += 1
     try:
-        quiet = view.wait_until(lambda: engine.locked(close_if_quiet), engine.timeout)
+        quiet = view.wait_until(lambda: engine.locked(close_if_quiet), deadline.for_next_step())
     finally:
         engine.filling -= 1
     if not quiet:
-        text = f"rank {view.rank}: close timed out before its sends were received."
-        engine.fail(CommTimeout(text + situation(Condition(view, bool))))
+        text = f"close timed out after {deadline.seconds:g} s, before its sends were received."
+        error = CommTimeout(f"rank {view.rank}: {text}{situation(Condition(view, bool))}")
+        if view.id and engine.isolates:  # it then costs only the peers that have not answered
+            for operation in engine.locked(queues.in_flight, engine, view):
+                if not operation.finished:
+                    engine.give_up(operation, error)
+            abort(view, "timed out as it closed this sub-group")
+            raise error
+        engine.fail(error)
         engine.check()
     return next((each.error for each in pending if each.error is not None), None)
 
 
-def leave(view: GroupView, how: str | None) -> None:
+def leave(view: GroupView, how: str | None, deadline: Deadline) -> None:
     """Closes a sub-group."""
     engine = view.engine
     lost = None
     if engine.failure is None:
-        lost = _drain(view, (), how or "closed this sub-group")
+        lost = _drain(view, (), how or "closed this sub-group", deadline)
         engine.step(False)
         if view.gpu_link is not None:
             engine.gpu.close([view.gpu_link])
@@ -86,10 +113,46 @@ def leave(view: GroupView, how: str | None) -> None:
         raise lost
 
 
-def say_goodbye(whole: GroupView, children: Sequence[GroupView], how: str | None) -> None:
+def abort(view: GroupView, how: str) -> None:
+    """Ends a sub-group with no wait. A transfer that cannot be stopped costs what a timeout does."""
+    engine = view.engine
+    error = PeerError(f"rank {view.rank} {how}", rank=view.rank)
+    failure = PeerError(f"rank {engine.rank} {how}", rank=engine.rank)
+    view.aborted, view.closed = PeerError(*error.args, rank=engine.rank), True
+
+    def end_task(task: Task) -> None:
+        if not task.finished:
+            tasks.fail(task, error)
+
+    for task in list(view.tasks):
+        task.alone(end_task, task)
+    # The newest go first, so that withdrawing one starts no other.
+    for operation in engine.locked(queues.in_flight, engine, view)[::-1]:
+        if operation.finished or operation.withdraw(error):
+            continue
+        if isinstance(operation, Receive) and can_put_back(operation):
+            operation.put_back(error)
+        else:
+            engine.give_up(operation, failure)
+    if view.gpu_link is not None and not engine.gpu.is_quiet(view.gpu_link):
+        engine.fail_gpu(failure)
+
+    def tell_members() -> None:
+        for receive in queues.posted(engine):
+            if receive.group is view:
+                receive.end(error)
+        if engine.failure is None:
+            engine.membership.close(view, how)
+
+    engine.change(tell_members)
+    engine.wake()
+
+
+def say_goodbye(
+    whole: GroupView, children: Sequence[GroupView], how: str | None, deadline: Deadline
+) -> None:
     """Drains sends, tells every peer, and waits until each has taken what it needs."""
     engine = whole.engine
-    deadline = monotonic() + engine.timeout
     if engine.failure is None:
         engine.step(True)
         if engine.failure is not None and engine.unfinished:
@@ -97,15 +160,15 @@ def say_goodbye(whole: GroupView, children: Sequence[GroupView], how: str | None
     if engine.failure is not None:
         engine.gpu.check_delivered()
         return
-    lost = _drain(whole, children, None) if children else None
+    lost = _drain(whole, children, None, deadline) if children else None
     for child in children:
-        leave(child, how)
-    lost = _drain(whole, (), how or "closed") or lost
-    if not _wait_for_peers(whole, deadline - monotonic(), False):
+        leave(child, how, deadline)
+    lost = _drain(whole, (), how or "closed", deadline) or lost
+    if not _wait_for_peers(whole, deadline.for_next_step(), False):
         silent = engine.locked(engine.membership.unparted)
         engine.fail(
             CommTimeout(
-                f"rank {engine.rank}: close timed out after {engine.timeout:g} s, because ranks "
+                f"rank {engine.rank}: close timed out after {deadline.seconds:g} s, because ranks "
                 f"{silent} did not confirm that they have this rank's messages"
             )
         )
@@ -126,7 +189,7 @@ def _wait_for_peers(whole: GroupView, seconds: float, despite_failure: bool) -> 
     return condition.drive(max(seconds, 0))
 
 
-def tell_failure(whole: GroupView) -> None:
+def tell_failure(whole: GroupView, deadline: Deadline) -> None:
     """Gives the peers a moment to learn why the communicator has failed."""
     whole.engine.change(whole.engine.membership.tell_failure)
-    _wait_for_peers(whole, _GRACE_SECONDS, True)
+    _wait_for_peers(whole, min(_GRACE_SECONDS, deadline.for_next_step()), True)
