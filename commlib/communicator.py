@@ -50,7 +50,7 @@ class Stats:
 class Regrouping:
     """The calls that start a communicator. `start/`, which builds on this module, fills them in."""
 
-    listen: Callable[..., Any]
+    listen: Callable[..., Listener]
     connect: Callable[..., Communicator]
     shrink: Callable[..., Communicator]
 
@@ -63,8 +63,9 @@ class Communicator:
     A collective's `name` must be the same on every rank, so that two calls cannot be swapped.
     """
 
-    def __init__(self, session: Session, view: GroupView) -> None:
+    def __init__(self, session: Session, view: GroupView, whole: object = None) -> None:
         self._session = session
+        self._whole = whole  # a sub-group's origin, which must not count as dropped
         self._view = view
         self.rank: int = view.rank
         self.world_size: int = view.size
@@ -383,7 +384,7 @@ class Communicator:
         def split() -> _T:
             memberships = calls.run(self._view, what, prepare, timeout, True, name)
             views = [session.add_group(self._view, *each) for each in memberships]
-            return present([Communicator(session, view) for view in views])
+            return present([Communicator(session, view, self._whole or self) for view in views])
 
         return guarded(split)
 
@@ -406,7 +407,7 @@ class Communicator:
         Off loopback it needs a secret, or COMMLIB_SECRET. `options` are `init`'s, for the joined
         communicators, which otherwise have this one's.
         """
-        return Listener(self, Regrouping.listen(self, address, secret, options))
+        return Regrouping.listen(self, address, secret, options)
 
     def connect(
         self, address: str, *, secret: str | bytes | None = None, **options: Any
@@ -424,15 +425,6 @@ class Communicator:
 
     def _dependants(self) -> dict[object, Close]:
         return self._session.dependants.setdefault(self._view, {})
-
-    def _adopt(self, child: Communicator, ranks: Mapping[int, int]) -> Communicator:
-        """`ranks` gives the number here of each of the child's ranks that has one."""
-        session, dependants = child._session, self._dependants()
-        session.parent = self._session
-        session.ranks_in_parent = {new: self._view.members[old] for new, old in ranks.items()}
-        dependants[session] = partial(session.close, session.whole, None)
-        session.on_release = lambda failed: dependants.pop(session, None)
-        return child
 
     def stats(self) -> Stats:
         return Stats(*(getattr(self._view, name) for name in Stats.__slots__))
@@ -479,9 +471,8 @@ class Communicator:
 class Listener:
     """Admits other jobs, from `Communicator.listen`. `address` has the real port."""
 
-    def __init__(self, comm: Communicator, reception: Any) -> None:
-        self._reception, self._siblings = reception, comm._dependants()
-        self._siblings[self] = lambda error, deadline: reception.close()
+    def __init__(self, reception: Any) -> None:
+        self._reception = reception
         self.address: str = reception.address
 
     def accept(self, timeout: float | None = None) -> Communicator:
@@ -489,12 +480,14 @@ class Listener:
         return self._reception.accept(timeout)  # type: ignore[no-any-return]
 
     def poll(self) -> Communicator | None:
-        """As `accept`, but None at once if no job is waiting."""
+        """As `accept`, but it waits for no other job, and gives None if none has joined yet.
+
+        It starts a waiting job's join in the background, and a later call gives the communicator.
+        """
         return self._reception.poll()  # type: ignore[no-any-return]
 
     def close(self) -> None:
         """Frees the port. The communicators that it has given stay open."""
-        self._siblings.pop(self, None)
         self._reception.close()
 
     def __enter__(self) -> Self:

@@ -7,6 +7,8 @@ something else asks here first.
 from __future__ import annotations
 
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from traceback import walk_tb
 from types import FrameType
@@ -51,3 +53,15 @@ def release_if_held(lock: Any) -> None:
     """Frees an `RLock` that this thread still holds, as it may after an interrupt."""
     while lock._is_owned():
         lock.release()
+
+
+@contextmanager
+def ignoring(*kinds: type[Exception]) -> Iterator[None]:
+    """As `contextlib.suppress`, but it lets a signal handler's exception pass."""
+    try:
+        yield
+    except kinds as error:
+        # The traceback starts here, and `is_interrupt` expects it to start in the caller.
+        trace = error.__traceback__
+        if is_interrupt(error.with_traceback(trace and trace.tb_next)):
+            raise

@@ -196,6 +196,7 @@ class Job:
     launcher: str  # "torchrun", "mpirun", "srun", "address", "threads" or "none"
     one_host: bool  # if so, listen on loopback only
     address: tuple[str, int] | None  # where the launcher wants ranks to meet
+    other_hosts: tuple[str, ...] = ()  # further addresses of that host, in case its first fails
     timeout: float  # for starting up
     use_gpu: bool  # False under device="cpu"
     group: Any  # what `wrap` was given, or what the threads of one process share, or None

@@ -10,12 +10,14 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from weakref import WeakKeyDictionary
 
 from commlib._kernel import current_call
 from commlib.arrays import memory
 from commlib.errors import CommError, CommTimeout, PeerError
 from commlib.gpu.hooks import Gpu
 from commlib.interrupts import is_interrupt, release_if_held, reraise_interrupt
+from commlib.peers import queues
 from commlib.runtime import closing
 from commlib.runtime.background import Background
 from commlib.runtime.closing import Deadline
@@ -62,8 +64,9 @@ class Session:
         self.opening: object = None  # how it was started, which `start/` knows
         # What closes with each group: listeners, and joined or shrunk communicators.
         self.dependants: dict[GroupView, dict[object, Close]] = {}
-        self.parent: Session | None = None  # of a joined or shrunk one
-        self.ranks_in_parent: dict[int, int] = {}
+        self.siblings: dict[object, Close] = {}  # the dependants among which this one is
+        # What a joined or shrunk one came from, each with its numbers for this one's ranks.
+        self.ancestors: WeakKeyDictionary[Session, dict[int, int]] = WeakKeyDictionary()
         self.dropped: list[GroupView] = []  # sub-groups that the program can no longer reach
         self._groups: dict[int, GroupView] = {}
         self._lock = threading.RLock()
@@ -80,12 +83,21 @@ class Session:
         return view
 
     def give_up(self, rank: int, why: str) -> None:
-        """Gives up a silent rank, in the parents too, whose close would wait for it."""
+        """Gives up a silent rank, in the ancestors too, whose close would wait for it."""
+        for session, numbers in [(self, {rank: rank}), *self.ancestors.items()]:
+            engine = session.engine
+            if rank in numbers and engine.isolates and engine.failure is None:
+                engine.locked(
+                    engine.membership.cut_off, engine.locked(engine.peer, numbers[rank]), why
+                )
+
+    def is_unused(self) -> bool:
+        """True if no request of any of its groups can still end well."""
         engine = self.engine
-        if engine.isolates and engine.failure is None:
-            engine.locked(lambda: engine.membership.cut_off(engine.peer(rank), why))
-        if self.parent is not None and rank in self.ranks_in_parent:
-            self.parent.give_up(self.ranks_in_parent[rank], why)
+        if engine.failure is not None:
+            return True
+        is_quiet = all(map(closing.is_quiet, [self.whole, *self._groups.values()]))
+        return is_quiet and not engine.locked(queues.posted, engine)
 
     def close_dropped(self) -> None:
         """A finalizer may run inside any call, so it only lists the group for this."""
@@ -145,8 +157,10 @@ class Session:
     ) -> None:
         for owner in [each for each in list(self.dependants) if view in (each, self.whole)]:
             closes = self.dependants.pop(owner, {})
-            for close in [] if self._forked else list(closes.values())[::-1]:
-                reporting("as its parent closes", partial(close, error, deadline))
+            # The newest goes first. One that was dropped may add its successors meanwhile.
+            while not self._forked and (newest := list(closes)[-1:]):
+                if (close := closes.pop(newest[0], None)) is not None:
+                    reporting("as its parent closes", partial(close, error, deadline))
 
     def _close_once(
         self, view: GroupView, how: str | None, error: BaseException | None, deadline: Deadline
@@ -218,6 +232,7 @@ class Session:
             if self.trace is not None:
                 self.trace.close()
             OPEN.remove(self)
+            self.siblings.pop(self, None)
             self.on_release(failed)
 
     def disown(self) -> None:

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
-import fcntl
 import os
-import socket
 import weakref
 import zlib
 from collections.abc import Callable, Sequence
@@ -21,12 +18,13 @@ from commlib.errors import PeerError
 from commlib.protocol import ANY_SOURCE, LANES, Bytes, Job, restartable
 
 from . import nccl
+from .groups import Building, Group, over_messages
 from .rendezvous import Meeting
-from .stores import MessageStore, dist
+from .sockets import never_free
+from .stores import dist
 from .waiters import FOREVER, Waiters, Waiting
 
 _JOIN_SECONDS = 1.0
-_GET_ADDRESS = 0x8915  # SIOCGIFADDR
 _DTYPES = ("int8", "uint8", "int32", "int64", "float32", "float64")
 _BACKENDS: weakref.WeakSet[GlooBackend] = weakref.WeakSet()
 
@@ -51,20 +49,11 @@ def _tensor(data: Bytes, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
     return torch.frombuffer(buffer, dtype=dtype)
 
 
-def _connect(meeting: Meeting, store: Any, rank: int, size: int) -> Any:
-    gloo = dist.ProcessGroupGloo
-    try:
-        if meeting.host is None or os.environ.get("GLOO_SOCKET_IFNAME"):
-            return gloo(store, rank, size, meeting.timeout)
-        options = gloo._Options()
-        options._devices = [gloo.create_device(hostname=meeting.host)]
-        options._timeout, options._threads = meeting.timeout, 2
-        return gloo(store, rank, size, options)
-    except RuntimeError as error:
-        raise PeerError(
-            f"rank {meeting.rank}: gloo cannot connect the ranks ({error}). Between hosts, "
-            "set GLOO_SOCKET_IFNAME to the network interface that joins them"
-        ) from None
+def _connect(meeting: Meeting) -> Group:
+    wait = meeting.wait
+    wait.obstacle = "Some rank stopped while the ranks connected."
+    seat = meeting.rank, meeting.world_size
+    return Building(meeting.hosts, *seat, meeting.gather, wait.end).run(wait.timeout, wait.oversee)
 
 
 def _disconnect(group: Any) -> None:
@@ -79,10 +68,6 @@ def _disconnect(group: Any) -> None:
                 work.wait(timedelta(milliseconds=1))
 
 
-def _never_free(thing: object) -> None:
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
-
-
 class GlooBackend:
     idle_wakes = keeps_memory = True
     # If the receive is posted first, the sending thread starts the write. Otherwise gloo's own
@@ -92,22 +77,14 @@ class GlooBackend:
     def __init__(self, meeting: Meeting, job: Job) -> None:
         self.rank, self.world_size = meeting.rank, meeting.world_size
         self._meeting = meeting
-        self._group = _connect(meeting, meeting.store, self.rank, self.world_size)
+        self.meeting_host = meeting.hosts[0]  # at which the other ranks reach this one
+        self._whole = _connect(meeting)
+        self._group = self._whole.gloo
         self._collectives: set[GlooCollectives] = set()
         self._waiters = Waiters()
         self.idle = self._waiters.wakeup.idle
         self.gpu = nccl.transport(meeting, job) if job.use_gpu else None
         _BACKENDS.add(self)
-
-    @property
-    def meeting_host(self) -> str:
-        """The address at which the other ranks reach this one."""
-        interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
-        if self._meeting.host is not None or not interface:
-            return self._meeting.host or socket.gethostname()
-        with socket.socket() as probe:
-            answer = fcntl.ioctl(probe, _GET_ADDRESS, interface.encode().ljust(40, b"\0"))
-        return socket.inet_ntoa(answer[20:24])
 
     @restartable
     def isend(self, data: Bytes, dst: int, lane: int) -> Waiting:
@@ -126,9 +103,16 @@ class GlooBackend:
 
     def open_collectives(self, members: Sequence[int], name: str) -> GlooCollectives:
         others = [member for member in members if member != self.rank]
-        store = MessageStore(self._group, others, LANES + 1 + (zlib.crc32(name.encode()) >> 2))
-        group = _connect(self._meeting, store, members.index(self.rank), len(members))
-        return GlooCollectives(group, store, self._waiters, self._collectives)
+        gather = over_messages(self._group, others, LANES + 1 + (zlib.crc32(name.encode()) >> 2))
+        seat = members.index(self.rank), len(members)
+        # Closing the backend disconnects it, which ends a gather too.
+        building = Building(self._meeting.hosts, *seat, gather, lambda: None)
+        group = building.run(self._meeting.wait.timeout, self._check_open)
+        return GlooCollectives(group, self._waiters, self._collectives)
+
+    def _check_open(self) -> None:
+        if self not in _BACKENDS:
+            raise PeerError("the communicator has closed")
 
     def _groups(self) -> list[Any]:
         return [self._group, *(each.group for each in self._collectives)]
@@ -143,10 +127,10 @@ class GlooBackend:
         self.disconnect()
         # Nothing frees an any-source receive, which is left if a peer died before any contact.
         if not self._waiters.stop(_JOIN_SECONDS):
-            _never_free(self._groups())
+            never_free([self._whole, *self._collectives])
         self._collectives.clear()
         _BACKENDS.discard(self)
-        del self._group, self._meeting
+        del self._group, self._whole, self._meeting
         self.gpu = None
 
     def abort(self, reason: str) -> None:
@@ -162,11 +146,9 @@ class GlooCollectives:
     dtypes = frozenset(_DTYPES)
     in_place = True
 
-    def __init__(
-        self, group: Any, store: Any, waiters: Waiters, registry: set[GlooCollectives]
-    ) -> None:
-        self.group, self._waiters, self._registry = group, waiters, registry
-        self._store = store  # whose Python half the group does not keep alive
+    def __init__(self, group: Group, waiters: Waiters, registry: set[GlooCollectives]) -> None:
+        self.group, self._waiters, self._registry = group.gloo, waiters, registry
+        self._whole = group
         registry.add(self)
 
     def _start(self, call: Any, *arguments: Any) -> Waiting:
@@ -205,13 +187,13 @@ class GlooCollectives:
 
     def close(self) -> None:
         self._registry.discard(self)
-        del self.group, self._store
+        del self.group, self._whole
 
 
 def _after_fork() -> None:
     """A child that freed its copy of a group would close the parent's connections."""
     for backend in _BACKENDS:
-        _never_free(backend)
+        never_free(backend)
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -2,99 +2,104 @@
 
 from __future__ import annotations
 
+import os
 import socket
 import weakref
-from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
-import msgspec
-import torch
 import torch.distributed
 
 from commlib.errors import ConfigError
+from commlib.interrupts import reraise_interrupt
+from commlib.network import addresses, descriptors
+from commlib.network.addresses import LOOPBACK, joined
 
-from .waiters import FOREVER
+from .sockets import Sockets, never_free, normal
 
 dist: Any = torch.distributed  # much of what is needed here has no annotations
-LOOPBACK = "127.0.0.1"
 SERVERS: weakref.WeakValueDictionary[int, Server] = weakref.WeakValueDictionary()  # by port
-
-
-def _listening(host: str, port: int) -> socket.socket:
-    family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
-    return socket.create_server(address, family=family)
-
-
-def is_own(host: str) -> bool:
-    try:
-        _listening(host, 0).close()
-    except OSError:
-        return False
-    return True
+_SERVER_DESCRIPTORS = 16
 
 
 class Server:
     """Serves a store until it is closed or dropped. With no host, it is on every interface.
 
-    A `shared` one also serves a later `init_process_group` on its port.
+    It takes its port at once, and callers wait there until `serve`, which may be slow. A `shared`
+    one also serves a later `init_process_group` on its port.
     """
 
     def __init__(self, host: str | None, port: int = 0, shared: bool = False) -> None:
+        self._name, self._shared, self.port = joined(host or "", port), shared, port
+        self._listener: socket.socket | None = None
+        self._store: Any = None
+        self._sockets = Sockets()
+        self.bound = "::" if host is None else addresses.to_bind(host, port)
+        self.way_in = LOOPBACK if addresses.is_wildcard(self.bound) else self.bound
+        if host is None:  # torch opens the port, unless it is serving there already
+            self.serve(0)
+        else:
+            try:
+                self._listener = addresses.listen(self.bound, port)
+            except OSError as error:
+                raise self._refusal(error) from None
+            self.port = self._listener.getsockname()[1]
+        self._sockets.ports.add(normal(self.bound, self.port))
+        self._sockets.peers.add(normal(self.way_in, self.port))  # a store is its own first client
+        SERVERS[self.port] = self
+
+    def _refusal(self, error: Exception) -> ConfigError:
+        reraise_interrupt(error)
+        fix = "set MASTER_PORT to another" if self._shared else "choose another address"
+        return ConfigError(
+            f"rank 0 cannot listen at {self._name} ({error}). If the port is taken, {fix}, and "
+            "check that no other process has rank 0"
+        )
+
+    def serve(self, clients: int) -> None:
+        if self._store is not None:
+            return
+        descriptors.require(_SERVER_DESCRIPTORS + clients)
+        listener, self._listener = self._listener, None
         try:
-            listener = None if host is None else _listening(host, port)
             self._store = dist.TCPStore(
-                LOOPBACK if listener is None else listener.getsockname()[0],
-                port if listener is None else listener.getsockname()[1],
+                self.way_in,
+                self.port,
                 is_master=True,
                 wait_for_workers=False,
-                multi_tenant=shared,
+                multi_tenant=self._shared,
                 master_listen_fd=None if listener is None else listener.detach(),
             )
         except (OSError, RuntimeError) as error:
-            fix = "set MASTER_PORT to another" if shared else "choose another address"
-            raise ConfigError(
-                f"rank 0 cannot listen at {host or ''}:{port} ({error}). If the port is taken, "
-                f"{fix}, and check that no other process has rank 0"
-            ) from None
-        self.port: int = self._store.port
-        SERVERS[self.port] = self
+            raise self._refusal(error) from None
+        self.port = self._store.port
 
     def close(self) -> None:
         """Ends every client's wait too."""
-        SERVERS.pop(self.port, None)
-        self._store = None
+        if SERVERS.get(self.port) is self:
+            del SERVERS[self.port]
+        if self._listener is not None:
+            self._listener.close()
+        self._store, self._sockets = None, Sockets()
+
+    def __del__(self) -> None:
+        if self._listener is not None:
+            self._listener.close()
 
 
-class MessageStore(dist.Store):  # type: ignore[misc]
-    """Needs no server, which might have left with its rank: members tell each other their keys.
+def client(host: str, port: int, patience: float, timeout: timedelta, sockets: Sockets) -> Any:
+    """Connects to a store. torch retries for `patience` seconds, and nothing can end that early."""
+    descriptors.require(2)
+    sockets.peers.add(normal(host, port))
+    store = dist.TCPStore(host, port, is_master=False, timeout=timedelta(seconds=patience))
+    store.set_timeout(timeout)
+    return store
 
-    They must all set equally many, as gloo's do.
-    """
 
-    def __init__(self, group: Any, others: Sequence[int], tag: int) -> None:
-        super().__init__()
-        self._group, self._others, self._tag = group, others, tag
-        self._values: dict[str, bytes] = {}
+def _after_fork() -> None:
+    """A child that freed its copy of a store would stop the parent's server."""
+    never_free(list(SERVERS.values()))
+    SERVERS.clear()
 
-    def set(self, key: str, value: bytes) -> None:
-        self._values[key] = value
-        body = torch.frombuffer(bytearray(msgspec.msgpack.encode({key: value})), dtype=torch.uint8)
-        parts = torch.tensor([len(body)], device="cpu"), body
-        sends = [self._group.send([x], peer, self._tag) for peer in self._others for x in parts]
-        for peer in self._others:
-            length = int.from_bytes(self._receive(peer, 8), "little")
-            self._values |= msgspec.msgpack.decode(self._receive(peer, length))
-        for send in sends:
-            send.wait(FOREVER)
 
-    def _receive(self, peer: int, nbytes: int) -> bytearray:
-        data = bytearray(nbytes)
-        self._group.recv([torch.frombuffer(data, dtype=torch.uint8)], peer, self._tag).wait(FOREVER)
-        return data
-
-    def get(self, key: str) -> bytes:
-        return self._values[key]
-
-    def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
-        """Every key has come by the time that this rank has set its own."""
+os.register_at_fork(after_in_child=_after_fork)

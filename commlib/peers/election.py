@@ -17,6 +17,7 @@ from __future__ import annotations
 from commlib.wire.frames import Roster, Vote
 
 _MOST_FAILED_BUILDS = 3
+_LATE_SECONDS = 3.0  # of silence that is too long once the timeout has passed
 _GATHERING, _INVITING, _BUILDING, _PROPOSING = range(4)
 
 
@@ -33,7 +34,9 @@ class Election:
         self.refusal: str | None = None
         self._rank, self._size, self._quorum, self._seconds = rank, size, quorum, seconds
         self._heard = dict.fromkeys(range(size), now)  # the ranks that are not suspected
+        self._unheard = set(range(size)) - {rank}
         self._now = now
+        self._began, self._longest_wait = now, 0.0  # the timeout counts from the first call
         self._leader = -1
         self._accepted = Vote("report")
 
@@ -64,9 +67,16 @@ class Election:
     def tick(self, now: float) -> None:
         """Is called some times in each timeout."""
         self._now = now
-        self.suspect(*[rank for rank, then in self._heard.items() if now - then > self._seconds])
+        self._began = min(self._began, now - self._longest_wait)
+        if now - self._began > self._seconds:
+            patience = min(self._seconds, _LATE_SECONDS)
+            silent = [rank for rank, then in self._heard.items() if now - then > patience]
+            self.suspect(*self._unheard.union(silent))
         if not self.is_over:
-            self._tell(list(self._heard), Vote("beat"))
+            self._tell(list(self._heard), Vote("beat", waited=now - self._began))
+
+    def has_heard(self, rank: int, since: float) -> bool:
+        return rank == self._rank or self._heard.get(rank, since) > since
 
     def invite(self, host: str, port: int) -> None:
         if self.needs_place and not self.is_over:
@@ -89,6 +99,8 @@ class Election:
         if self.is_over or rank not in self._heard:
             return
         self._heard[rank] = self._now
+        self._unheard.discard(rank)
+        self._longest_wait = max(self._longest_wait, vote.waited)
         if vote.kind == "resign":
             self.suspect(rank)
         elif vote.kind == "report":

@@ -114,7 +114,7 @@ def leave(view: GroupView, how: str | None, deadline: Deadline) -> None:
 
 
 def abort(view: GroupView, how: str) -> None:
-    """Ends a sub-group with no wait. A transfer that cannot be stopped costs what a timeout does."""
+    """Ends a sub-group at once. A transfer that cannot be stopped costs what a timeout does."""
     engine = view.engine
     error = PeerError(f"rank {view.rank} {how}", rank=view.rank)
     failure = PeerError(f"rank {engine.rank} {how}", rank=engine.rank)

@@ -1,70 +1,75 @@
-"""Opens a communicator on a thread, as gloo cannot be interrupted if a member dies meanwhile."""
+"""Opens a joined or shrunk communicator on a thread, so that no caller waits for a member."""
 
 from __future__ import annotations
 
 import threading
-import time
+from collections.abc import Callable
 
 from commlib.communicator import Communicator
-from commlib.config import Config
 from commlib.errors import PeerError
+from commlib.network import blocking
 from commlib.protocol import MeetingPlace
-from commlib.session import Session
-from commlib.start.launch import Launch
+from commlib.start import generations
 from commlib.start.opening import Opening
 
 _NOTICE_SECONDS = 0.5  # for the other ranks to call their attempts off too
+_NAME = "commlib-join"
 
 
 class Attempt:
-    """Once it `is_over`, it has a `comm` or an `error`. Rank 0's owns the `place`."""
+    """Once it `is_over`, it has a communicator to `take`, or an `error`, and calls `on_end`.
+
+    Its owner must `take` it or call it off. Rank 0's attempt owns the `place`.
+    """
 
     def __init__(
-        self,
-        parent: Session,
-        backends: tuple[str, str],
-        settings: Config,
-        seat: tuple[int, int],
-        address: tuple[str, int],
-        place: MeetingPlace | None,
-        join_by: float | None = None,
+        self, opening: Opening, place: MeetingPlace | None, on_end: Callable[[], object] = bool
     ) -> None:
-        here = Launch("address", *seat, parent.local_rank, False, address)
-        self._opening = Opening(*backends, settings, here, None, is_child=True, join_by=join_by)
-        self._place = place
-        self._lock = threading.Lock()
-        self.comm: Communicator | None = None
+        self._opening, self._place, self._on_end = opening, place, on_end
+        self._comm: Communicator | None = None
         self.error: Exception | None = None
-        threading.Thread(target=self._run, name="commlib-join", daemon=True).start()
-
-    @property
-    def is_over(self) -> bool:
-        return self.comm is not None or self.error is not None
+        self.is_over = self._is_taken = False
+        self._settled, self._exiting = threading.Event(), threading.Event()
+        blocking.Helper(_NAME, self._run, self._release).start()
 
     def _run(self) -> None:
         try:
-            comm = self._opening.run()
+            generations.make_room(self._opening.here.world_size)
+            self._comm = self._opening.run()
         except Exception as error:
-            self.error = error
-            return
-        with self._lock:
-            if self._opening.called_off is None:
-                self.comm = comm
-                return
-        _abort(comm, self._opening.called_off)
+            self.error = error.with_traceback(None)
+        self.is_over = True
+        self._on_end()
+        self._settled.wait()
+        if not self._is_taken:
+            self._clean_up()
+        self._place = None
+
+    def _clean_up(self) -> None:
+        comm, self._comm, error = self._comm, None, self._opening.called_off
+        if comm is not None:
+            comm.__exit__(PeerError, error, None)
+        if self._place is not None:
+            self._exiting.wait(_NOTICE_SECONDS)  # torch is noisy when a store in use goes away
+            self._place.close()
+
+    def take(self) -> Communicator:
+        comm, self._comm, self._is_taken = self._comm, None, True
+        self._settled.set()
+        assert comm is not None
+        return comm
 
     def call_off(self, why: str) -> None:
-        with self._lock:
-            self._opening.call_off(error := PeerError(why))
-        threading.Thread(target=self._clean_up, args=[error, self.comm], daemon=True).start()
+        """It never waits, and does nothing once the communicator is taken."""
+        if not self._settled.is_set():
+            self._opening.call_off(PeerError(why))
+            self._settled.set()
 
-    def _clean_up(self, error: PeerError, comm: Communicator | None) -> None:
-        if comm is not None:
-            _abort(comm, error)
-        time.sleep(_NOTICE_SECONDS)
-        if self._place is not None:
-            self._place.close()  # which frees the ranks that wait inside gloo, though noisily
+    def _release(self) -> None:
+        self._exiting.set()
+        self.call_off("the process is exiting")
 
 
-def _abort(comm: Communicator, error: Exception) -> None:
-    comm.__exit__(type(error), error, None)
+def call_off_all() -> None:
+    """Ends every attempt, and waits for its thread to leave the transport."""
+    blocking.stop(blocking.running(_NAME))

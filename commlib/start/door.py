@@ -1,113 +1,77 @@
-"""The plain socket at which two jobs' first ranks meet. It carries no message, only an address.
-
-The listener opens with a greeting. The caller answers with its own, its size and its proof of the
-secret, and gets a verdict with the listener's proof. It then waits for an invitation, and
-acknowledges that. Last, each side sends one byte if its job has joined, or else hangs up.
-"""
+"""The listener's port. It admits callers that prove the secret, and keeps them in a queue."""
 
 from __future__ import annotations
 
 import hmac
-import ipaddress
+import logging
 import os
-import select
 import selectors
 import socket
 import threading
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
-from struct import Struct
 from time import monotonic, sleep
 
-from commlib.errors import CommTimeout, ConfigError, ProtocolError
-from commlib.wire import frames
+from commlib.errors import CommError, ConfigError
+from commlib.interrupts import ignoring, reraise_interrupt
+from commlib.network import addresses, descriptors
+from commlib.network.addresses import joined
+from commlib.network.blocking import SLICE
+from commlib.start import line as lines
+from commlib.start import port_check
+from commlib.start.line import GREETING, REQUEST, VERDICT, Line
 
-_MAGIC = b"CMLJ"
-_GREETING = Struct("<4sH16s")  # magic, wire version, challenge
-_REQUEST = Struct("<I32s")  # the caller's size, its proof
-_VERDICT = Struct("<?32s")  # whether it is admitted, the listener's proof
-_INVITATION = Struct("<IH")  # the listener's size, the port at which all ranks meet
-_YES = b"Y"
 _ANSWER_SECONDS = 2.0  # for a caller to answer, which it does at once
-_MOST_STRANGERS, _MOST_WAITING = 64, 512
-_SLICE = 0.02
-
-Check = Callable[[], None]  # raises if this rank's own job has failed
+_MOST_STRANGERS, _MOST_WAITING, _MOST_CHECKS = 64, 512, 8
+_ROUND_SECONDS = 0.1
 
 
-def _proof(secret: bytes, role: bytes, *said: bytes) -> bytes:
-    return hmac.digest(secret, role + b"".join(said), "sha256")
-
-
-def _greeting() -> bytes:
-    return _GREETING.pack(_MAGIC, frames.VERSION, os.urandom(16))
-
-
-class Line:
-    """A connection to the other job's rank 0, which has proved the secret."""
-
-    def __init__(self, connection: socket.socket, size: int) -> None:
-        self._connection, self.size = connection, size
-        self._has_joined = False
-        self.own_host: str = connection.getsockname()[0]
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-
-    def invite(self, size: int, port: int) -> bool:
-        """False if the caller has gone, or does not answer."""
-        with suppress(OSError):
-            self._connection.settimeout(_ANSWER_SECONDS)
-            self._connection.sendall(_INVITATION.pack(size, port))
-            return self._connection.recv(1) == _YES
-        return False
-
-    def has_given_up(self) -> bool:
-        if not self._has_joined and _is_readable(self._connection, 0):
-            with suppress(OSError):
-                self._has_joined = self._connection.recv(1) == _YES
-            return not self._has_joined
-        return False
-
-    def close(self, has_joined: bool = False) -> None:
-        with self._connection, suppress(OSError):
-            self._connection.sendall(_YES * has_joined)
-
-
-def _is_readable(connection: socket.socket, seconds: float) -> bool:
-    poll = select.poll()
-    poll.register(connection, select.POLLIN)
-    return bool(poll.poll(1000 * seconds))
+def _address_for(host: str, port: int, secret: bytes) -> str:
+    bound = addresses.to_bind(host, port)
+    if secret or addresses.is_loopback(bound):
+        return bound
+    cure = "Give both jobs one, as secret= or COMMLIB_SECRET"
+    with ignoring(socket.gaierror):
+        if addresses.is_loopback(found := addresses.resolve(host)[0]):
+            text = f"{host} is {found} on this host, and with no secret it listens on loopback only"
+            logging.getLogger("commlib").warning("commlib: %s. %s", text, cure)
+            return found
+    raise ConfigError(f"listening at {host} needs a secret, as it is not loopback. {cure}")
 
 
 class Door:
-    """Has a thread of its own, so that callers are judged at once, and none waits for another."""
+    """Has a thread of its own, so that callers are judged at once, and none waits for another.
 
-    def __init__(self, host: str, port: int, secret: bytes) -> None:
+    It sets `news` when a caller has come.
+    """
+
+    def __init__(self, host: str, port: int, secret: bytes, news: threading.Event) -> None:
         try:
-            family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
-            self.is_loopback = ipaddress.ip_address(address[0]).is_loopback
-            if not (secret or self.is_loopback):
-                raise ConfigError(
-                    f"listening at {host} needs a secret, as it is not loopback. Give both jobs "
-                    "one, as secret= or COMMLIB_SECRET"
-                )
-            self._socket = socket.create_server(address, family=family, backlog=_MOST_WAITING)
+            self.bound = _address_for(host, port, secret)
+            self.hosts = addresses.dialable(self.bound)
+            self._socket = addresses.listen(self.bound, port)
         except OSError as error:
-            raise ConfigError(f"rank 0 cannot listen at {host}:{port}: {error}") from None
-        self.port: int = self._socket.getsockname()[1]
+            reraise_interrupt(error)
+            descriptors.name_shortage(error)
+            raise ConfigError(f"rank 0 cannot listen at {joined(host, port)}: {error}") from None
+        shown = host if addresses.means_loopback(host) else self.hosts[0]
+        self.address = joined(shown, self._socket.getsockname()[1])
         self._socket.setblocking(False)
-        self._secret, self._is_open = secret, True
+        self._secret, self._news, self._is_open, self._pid = secret, news, True, os.getpid()
         self._waiting: deque[Line] = deque()
-        self._knock = threading.Event()
+        self._lock = threading.Lock()  # for `_waiting`
+        self._failure: OSError | None = None  # of the last `accept`
+        self._checks: list[threading.Thread] = []
         self._strangers: dict[socket.socket, tuple[bytes, bytearray, float]] = {}  # oldest first
-        self._selector = selectors.DefaultSelector()
+        self._selector = selectors.PollSelector()
         self._selector.register(self._socket, selectors.EVENT_READ)
         self._thread = threading.Thread(target=self._run, name="commlib-door", daemon=True)
         self._thread.start()
 
     def _run(self) -> None:
+        swept = monotonic()
         while self._is_open:
-            for key, _ in self._selector.select(0.1):
+            for key, _ in self._selector.select(_ROUND_SECONDS):
                 if key.fileobj is self._socket:
                     self._greet()
                 elif isinstance(key.fileobj, socket.socket) and key.fileobj in self._strangers:
@@ -115,15 +79,27 @@ class Door:
             for stranger, (_, _, end) in list(self._strangers.items()):
                 if monotonic() > end or len(self._strangers) > _MOST_STRANGERS:
                     self._forget(stranger).close()
+            if monotonic() - swept > _ROUND_SECONDS:
+                swept = monotonic()
+                self._drop_the_departed()
+
+    def _drop_the_departed(self) -> None:
+        with self._lock:
+            for line in [line for line in self._waiting if line.read() is not None]:
+                self._waiting.remove(line)
+                line.close()
 
     def _greet(self) -> None:
         try:
-            stranger, _ = self._socket.accept()
-        except OSError:  # it has hung up, or this process has no descriptor to spare
-            sleep(_SLICE)
+            stranger = descriptors.closed_on_fork(self._socket.accept()[0])
+        except OSError as error:  # it has hung up, or this process has no descriptor to spare
+            self._failure = error
+            if self._is_open:
+                sleep(SLICE)
             return
         stranger.setblocking(False)
-        self._strangers[stranger] = (own := _greeting()), bytearray(), monotonic() + _ANSWER_SECONDS
+        self._failure, own = None, lines.greeting()
+        self._strangers[stranger] = own, bytearray(), monotonic() + _ANSWER_SECONDS
         self._selector.register(stranger, selectors.EVENT_READ)
         with suppress(OSError):
             stranger.send(own)
@@ -135,101 +111,60 @@ class Door:
 
     def _listen_to(self, stranger: socket.socket) -> None:
         own, said, _ = self._strangers[stranger]
-        start, length = own[:6], _GREETING.size + _REQUEST.size
+        start, length = own[:6], GREETING.size + REQUEST.size
         with suppress(OSError):
             said += (more := stranger.recv(length - len(said)))
             if more and start.startswith(said[:6]) and len(said) < length:
                 return
             if said.startswith(start) and len(said) == length and self._admit(stranger, own, said):
+                self._forget(stranger)
                 return
         self._forget(stranger).close()
 
     def _admit(self, stranger: socket.socket, own: bytes, said: bytearray) -> bool:
-        size, proof = _REQUEST.unpack_from(said, _GREETING.size)
+        size, proof = REQUEST.unpack_from(said, GREETING.size)
         signed = own, bytes(said[: -len(proof)])
-        if not hmac.compare_digest(proof, _proof(self._secret, b"caller", *signed)):
-            stranger.send(_VERDICT.pack(False, b""))
+        if not hmac.compare_digest(proof, lines.proof(self._secret, b"caller", *signed)):
+            stranger.send(VERDICT.pack(False, b""))
             return False
-        if not size or len(self._waiting) >= _MOST_WAITING:
+        self._checks = [thread for thread in self._checks if thread.is_alive()]
+        if len(self._waiting) >= _MOST_WAITING if size else len(self._checks) >= _MOST_CHECKS:
             return False
-        stranger.send(_VERDICT.pack(True, _proof(self._secret, b"listener", *signed)))
-        self._waiting.append(Line(stranger, size))
-        self._forget(stranger)
-        self._knock.set()
+        stranger.send(VERDICT.pack(True, lines.proof(self._secret, b"listener", *signed)))
+        line = Line(stranger, size)
+        if size:
+            with self._lock:
+                self._waiting.append(line)
+            self._news.set()
+        else:
+            self._checks.append(threading.Thread(target=self._serve, args=[line], daemon=True))
+            self._checks[-1].start()
         return True
 
-    def next_caller(self, end: float, check: Check) -> Line | None:
-        while not self._waiting and (left := end - monotonic()) > 0:
-            self._knock.wait(min(left, _SLICE))
-            self._knock.clear()
-            check()
-        return self._waiting.popleft() if self._waiting else None
+    def _serve(self, line: Line) -> None:
+        """Answers `commlib doctor`, which calls as a job of no ranks."""
+        with suppress(OSError, CommError):
+            port_check.answer(line, self.bound)
+        line.close()
+
+    def next_caller(self) -> Line | None:
+        """Gives the caller that has waited longest. It never waits."""
+        with self._lock:
+            while self._waiting:
+                if (line := self._waiting.popleft()).read() is None:
+                    return line
+                line.close()
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            descriptors.name_shortage(failure)
+        return None
 
     def close(self) -> None:
+        if self._pid != os.getpid():  # a forked child has closed its copies already
+            return
         self._is_open = False
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)  # also for a forked child's copy
+        with ignoring(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)  # which wakes the thread
         self._thread.join()
         for each in [self._selector, self._socket, *self._strangers, *self._waiting]:
             each.close()  # type: ignore[attr-defined]
-
-
-class Caller:
-    def __init__(self, host: str, port: int, secret: bytes, size: int, check: Check) -> None:
-        self._address, self._secret, self._size, self._check = (host, port), secret, size, check
-        self._name = f"{host}:{port}"
-
-    def call(self, end: float) -> tuple[Line, str, int]:
-        """Retries until it is invited. Gives the host and the port at which all ranks meet."""
-        start = monotonic()
-        while True:
-            connection = None
-            try:
-                connection = socket.create_connection(self._address, _ANSWER_SECONDS)
-                size, port = self._talk(connection, end)
-                return Line(connection, size), connection.getpeername()[0], port
-            except BaseException as error:
-                if connection is not None:
-                    connection.close()
-                if not isinstance(error, OSError) or isinstance(error, CommTimeout):
-                    raise
-                if monotonic() > end:
-                    raise CommTimeout(f"nothing listens at {self._name} ({error})") from None
-            self._check()
-            sleep(min(0.002 + (monotonic() - start) / 16, 0.2))
-
-    def _read(self, connection: socket.socket, form: Struct, end: float) -> bytes:
-        data = b""
-        while len(data) < form.size:
-            if _is_readable(connection, _SLICE):
-                data += (more := connection.recv(form.size - len(data)))
-                if not more:
-                    raise ConnectionError("it hung up")
-            elif monotonic() > end:
-                what = "has not called accept" if form is _INVITATION else "does not answer"
-                raise CommTimeout(f"the listener at {self._name} {what}")
-            if form is _GREETING and not _MAGIC.startswith(data[:4]):
-                raise ProtocolError(f"what listens at {self._name} is not a commlib listener")
-            self._check()
-        return data
-
-    def _talk(self, connection: socket.socket, end: float) -> tuple[int, int]:
-        theirs = self._read(connection, _GREETING, end)
-        if (version := _GREETING.unpack(theirs)[1]) != frames.VERSION:
-            raise ProtocolError(
-                f"the listener at {self._name} speaks wire version {version} but this job speaks "
-                f"{frames.VERSION}; install the same commlib everywhere"
-            )
-        signed = theirs, _greeting() + self._size.to_bytes(4, "little")
-        connection.sendall(signed[1] + _proof(self._secret, b"caller", *signed))
-        admitted, proof = _VERDICT.unpack(self._read(connection, _VERDICT, end))
-        if not (
-            admitted and hmac.compare_digest(proof, _proof(self._secret, b"listener", *signed))
-        ):
-            raise ConfigError(
-                f"the listener at {self._name} has another secret. Give both jobs the same one, "
-                "as secret= or COMMLIB_SECRET"
-            )
-        size, port = _INVITATION.unpack(self._read(connection, _INVITATION, end))
-        connection.sendall(_YES)
-        return size, port

@@ -15,6 +15,7 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from commlib.session import OPEN, Session, reporting
+from commlib.start.attempt import call_off_all
 
 _SURVIVORS_SECONDS = 1.0  # for them to print their PeerError before the launcher ends them
 _THREADS_SECONDS = 10.0  # threads that never end must not keep the job alive
@@ -126,6 +127,7 @@ def _end_step(step: str) -> None:
 @atexit.register
 def _close_at_exit() -> None:
     undefined_data = False
+    call_off_all()
     for session in OPEN[::-1]:
         if reporting("at exit", partial(_close, session)):
             undefined_data |= session.gpu.links.spoilt

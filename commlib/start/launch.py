@@ -27,6 +27,7 @@ class Launch:
     address: tuple[str, int] | None = None
     shared: Any = None  # between the threads of one process
     evidence: str = field(default="", compare=False)  # the variables, for an error
+    other_hosts: tuple[str, ...] = ()  # further addresses of the host in `address`
 
 
 THREAD = threading.local()  # `launch` is set in threads that are ranks

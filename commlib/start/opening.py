@@ -6,7 +6,7 @@ import os
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -17,6 +17,8 @@ from commlib.config import Config, amended
 from commlib.errors import CommError, ConfigError, PeerError
 from commlib.faults import TransportError
 from commlib.gpu.hooks import Gpu
+from commlib.interrupts import ignoring
+from commlib.network.addresses import namespace_id
 from commlib.protocol import Job, P2PBackend
 from commlib.runtime.engine import Engine
 from commlib.runtime.trace import Trace
@@ -33,7 +35,7 @@ class Opening:
     """`group` is what `wrap` was given, or what the threads of one process share.
 
     A child is joined or shrunk. Its start may fail, or be called off, with no harm to the process.
-    `join_by` is the time at which a join will be called off.
+    Its ranks have `child_seconds` to connect. `join_by` is the time at which a join is called off.
     """
 
     def __init__(
@@ -43,7 +45,7 @@ class Opening:
         settings: Config,
         here: Launch,
         group: object,
-        is_child: bool = False,
+        child_seconds: float | None = None,
         join_by: float | None = None,
     ) -> None:
         registry.check_name(name, "backend")
@@ -56,8 +58,9 @@ class Opening:
             job_name = env.get("COMMLIB_JOB") or env.get("PMIX_NAMESPACE") or os.getppid()
             self._folder = f"{env.get('TMPDIR', '/tmp')}/commlib-{job_name}-{next(_starts)}"
         self.hosts: tuple[str, ...] = ()  # each rank's
+        self.networks: tuple[str, ...] = ()  # equal for the ranks that share a loopback interface
         self.called_off: CommError | None = None
-        self._is_child, self._join_by = is_child, join_by
+        self._is_child, self._join_by = child_seconds is not None, join_by
         self._session: Session | None = None
         self._job = Job(
             rank=here.rank,
@@ -65,7 +68,8 @@ class Opening:
             launcher=here.launcher,
             one_host=here.one_host,
             address=here.address,
-            timeout=settings.timeout,
+            other_hosts=here.other_hosts,
+            timeout=settings.timeout if child_seconds is None else child_seconds,
             use_gpu=self._device != HOST,
             group=group,
             start_host=self._start_host,
@@ -74,7 +78,7 @@ class Opening:
             absent=partial(watchdog.absent, self._folder, here.world_size),
             close=self._close,
             check=self._check,
-            is_child=is_child,
+            is_child=self._is_child,
         )
 
     def _start_host(self) -> P2PBackend:
@@ -108,7 +112,7 @@ class Opening:
 
     def _check(self) -> None:
         if self.called_off is not None:
-            raise self.called_off
+            raise PeerError(*self.called_off.args)
 
     def run(self) -> Communicator:
         with watchdog.roll_call(self._folder, self.here.rank), _naming_shortages(self.here.rank):
@@ -139,8 +143,9 @@ class Opening:
         may_choose = self._device in (None, OWN_GPU) and not self._is_child
         current = gpu_links.current_device() if may_choose else None
         facts = (_this_host(), settings.max_message_bytes, transport is not None, stamp, current)
-        everyone = comm.all_gather((*facts, engine.isolates, dtypes.may_need_extended()))
-        hosts, limits, have_gpus, stamps, currents, isolating, needs = zip(*everyone)
+        more = engine.isolates, dtypes.may_need_extended(), namespace_id()
+        everyone = comm.all_gather((*facts, *more), timeout=self._job.timeout)
+        hosts, limits, have_gpus, stamps, currents, isolating, needs, self.networks = zip(*everyone)
         if any(needs) and comm.world_size > 1:
             dtypes.load_extended()
         self.hosts, engine.may_use_natives = hosts, not any(isolating)
@@ -171,7 +176,7 @@ class Opening:
 
 def _this_host() -> str:
     """Names this host as NCCL does: clones may share a name, but never their kernel's boot id."""
-    with suppress(OSError):
+    with ignoring(OSError):
         return f"{socket.gethostname()} {Path('/proc/sys/kernel/random/boot_id').read_text()}"
     return socket.gethostname()
 

@@ -6,18 +6,22 @@ from time import monotonic
 from typing import Any
 
 from commlib.communicator import Communicator
-from commlib.errors import PeerError, UsageError
+from commlib.errors import CommError, CommTimeout, ConfigError, PeerError, UsageError
+from commlib.network.descriptors import Shortage
 from commlib.peers import isolation
 from commlib.peers.election import Election
 from commlib.protocol import MeetingPlace
 from commlib.runtime.guard import guarded
 from commlib.runtime.view import integer
-from commlib.start import registry
+from commlib.start import generations, registry
 from commlib.start.attempt import Attempt
-from commlib.start.opening import opening_of
+from commlib.start.launch import Launch
+from commlib.start.opening import Opening, opening_of
 from commlib.wire.frames import Roster, Shrink, fitted
 
-_LEAST_BUILD_SECONDS = 30.0
+_BEAT_SECONDS = 0.5
+_LEAST_BUILD_SECONDS, _MOST_BUILD_SECONDS = 5.0, 30.0
+_LINK_SECONDS = 60.0  # for GPU links
 
 
 def shrink(comm: Communicator, min_size: Any, timeout: Any) -> Communicator:
@@ -47,7 +51,14 @@ class _Shrinking:
         self._view.elections += 1
         self._election = Election(comm.rank, comm.world_size, quorum, seconds, monotonic())
         self._attempts: dict[Roster, Attempt] = {}  # a later leader may choose any that was built
-        self._building: tuple[Roster, float] | None = None
+        self._building: Roster | None = None
+        self._last_failure = ""
+        # A port that cannot be reached, its owner, and when. The owner may have just died.
+        self._misconfigured: tuple[ConfigError, int, float] | None = None
+        # Silent ranks are left out at the timeout, and the rest then need a moment to connect.
+        has_links = self._comm._session.gpu.links.transport is not None
+        grace = max(_LEAST_BUILD_SECONDS, seconds / 10) + _LINK_SECONDS * has_links
+        self._end = monotonic() + seconds + grace
         self._places: dict[int, MeetingPlace] = {}
 
     def run(self) -> Communicator:
@@ -55,9 +66,17 @@ class _Shrinking:
         first, reason = self._view.collectives_started, f"rank {view.rank} called shrink"
         self._engine.change(isolation.break_group, self._view, first, reason, None)
         while not election.is_over:
+            self._engine.change(self._trade)  # so that the tick suspects nobody who has spoken
             election.tick(monotonic())
-            view.wait_until(self._step, min(self._seconds / 8, 1))
+            if monotonic() > self._end and not election.is_over:
+                raise CommTimeout(
+                    f"rank {view.rank}: shrink timed out after {self._seconds:g} s, as the "
+                    f"survivors did not connect in time. {self._last_failure}".rstrip()
+                )
+            view.wait_until(self._step, min(self._seconds / 8, _BEAT_SECONDS))
         roster = election.decided
+        if roster is None and self._misconfigured is not None:
+            raise self._misconfigured[0]
         if roster is None:
             raise PeerError(f"rank {view.rank}: shrink failed, as {election.refusal}")
         self._engine.change(self._trade)
@@ -68,16 +87,17 @@ class _Shrinking:
             peer = engine.locked(engine.peer, view.members[rank])
             if view.departure(peer) is None or peer.rank in engine.membership.given_up:
                 self._comm._session.give_up(peer.rank, "shrink left it out")
-        shrunk = self._attempts.pop(roster).comm
-        assert shrunk is not None
+        shrunk = self._attempts.pop(roster).take()
         shrunk.previous_ranks = list(roster.members)
-        return self._comm._adopt(shrunk, dict(enumerate(roster.members)))
+        return generations.adopt(self._comm, shrunk, dict(enumerate(roster.members)))
 
     def end(self) -> None:
         self._election.resign("it was interrupted")
         self._engine.change(self._trade)
         for attempt in self._attempts.values():
             attempt.call_off("shrink chose other members")
+        for place in self._places.values():
+            place.close()
 
     def _step(self) -> bool:
         election = self._election
@@ -91,7 +111,9 @@ class _Shrinking:
             election.invited = None
             self._build(roster)
         if self._building is not None:
-            self._report(*self._building)
+            self._report(self._building)
+        if self._misconfigured is not None and election.has_heard(*self._misconfigured[1:]):
+            raise self._misconfigured[0]
         self._engine.change(self._trade)
         return election.is_over
 
@@ -117,22 +139,23 @@ class _Shrinking:
 
     def _build(self, roster: Roster) -> None:
         if self._building is not None:
-            self._attempts.pop(self._building[0]).call_off("shrink has begun anew")
-        opening, members = self._opening, roster.members
-        rank = members.index(self._view.rank)
-        self._attempts[roster] = Attempt(
-            self._comm._session,
-            (opening.name, opening.host),
-            opening.settings,
-            (rank, len(members)),
-            (roster.host, roster.port),
-            None if rank else self._places[roster.port],
-        )
-        self._building = roster, monotonic() + max(self._seconds, _LEAST_BUILD_SECONDS)
+            self._attempts.pop(self._building).call_off("shrink has begun anew")
+        parent, members = self._opening, roster.members
+        rank, address = members.index(self._view.rank), (roster.host, roster.port)
+        here = Launch("address", rank, len(members), self._comm.local_rank, False, address)
+        seconds = max(min(self._end - monotonic(), _MOST_BUILD_SECONDS), _LEAST_BUILD_SECONDS)
+        opening = Opening(parent.name, parent.host, parent.settings, here, None, seconds)
+        self._attempts[roster] = Attempt(opening, None if rank else self._places.pop(roster.port))
+        self._building, self._misconfigured = roster, None
 
-    def _report(self, roster: Roster, deadline: float) -> None:
-        attempt = self._attempts[roster]
-        if attempt.is_over or monotonic() > deadline:
-            self._building = None
-            failure = None if attempt.comm else fitted(str(attempt.error or "it timed out"))
-            self._election.built(roster, failure)
+    def _report(self, roster: Roster) -> None:
+        if not (attempt := self._attempts[roster]).is_over:
+            return
+        self._building, error = None, attempt.error
+        if isinstance(error, Shortage):
+            raise CommError(f"rank {self._view.rank}: shrink failed, as {error}")
+        if isinstance(error, ConfigError):
+            self._misconfigured = error, roster.members[0], monotonic()
+        else:
+            self._last_failure = fitted(str(error or ""))
+            self._election.built(roster, None if error is None else self._last_failure)

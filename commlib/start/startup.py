@@ -11,12 +11,12 @@ from commlib.communicator import Communicator, Regrouping
 from commlib.config import Config, ConfigSource, resolve
 from commlib.eager import eager
 from commlib.errors import BackendUnavailable, ConfigError
-from commlib.start import joining, launch, registry, shrinking, watchdog
+from commlib.start import joining, launch, listening, registry, shrinking, watchdog
 from commlib.start.exit_hooks import HOOKS
 from commlib.start.launch import Launch
 from commlib.start.opening import Opening
 
-Regrouping.listen, Regrouping.connect = joining.Reception, joining.connect
+Regrouping.listen, Regrouping.connect = listening.listen, joining.connect
 Regrouping.shrink = shrinking.shrink
 
 

@@ -89,6 +89,7 @@ class Vote(msgspec.Struct, array_like=True):
     roster: Roster | None = None
     ballot: int = -1
     failure: str | None = None
+    waited: float = 0  # in a beat: the seconds since the first rank that it knows of began
 
 
 class Shrink(Control, tag=5):

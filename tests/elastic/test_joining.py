@@ -12,7 +12,7 @@ import pytest
 from namespaces import ADDRESSES, hosts  # noqa: F401
 
 import commlib
-from commlib.start import door
+from commlib.start import line
 
 HERE = Path(__file__).parent
 SECRET = "open sesame"
@@ -160,7 +160,7 @@ def test_strangers_are_refused_and_hold_nobody_up(alone, tmp_path):
     [
         (b"SSH-2.0\r\n", commlib.ProtocolError, "not a commlib listener"),
         (b"CMLJ\x63\x00" + bytes(16), commlib.ProtocolError, "wire version 99"),
-        (door._greeting() + b"\x01" + bytes(32), commlib.ConfigError, "another secret"),
+        (line.greeting() + b"\x01" + bytes(32), commlib.ConfigError, "another secret"),
         (b"", commlib.CommTimeout, "does not answer"),
     ],
     ids=["other service", "other version", "impostor", "silent"],

@@ -77,7 +77,7 @@ def check_a_sub_group_goes_alone(comm):
             timer.join()
         else:
             aborted(2, group.recv, 2)
-        aborted(2, inner.send if comm.rank == 0 else lambda _, r: inner.recv(r), 1, 2)
+        aborted(2, inner.recv, 2)
         assert comm.all_reduce(1) == sibling.all_reduce(1) == 3 and not comm.lost
         group.close()
 
