@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import pickle
 import signal
@@ -10,7 +11,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,10 @@ from commlib.arrays.memory import memory_of
 from commlib.communicator import Communicator
 from commlib.config import Config, resolve
 from commlib.errors import CommError, PeerError, UsageError
+from commlib.interrupts import ignoring
+from commlib.network.addresses import LOOPBACK
+from commlib.network.blocking import pause
+from commlib.network.descriptors import closed_on_fork
 from commlib.runtime.view import integer
 from commlib.start import launch, registry
 from commlib.start.launch import Launch
@@ -35,9 +40,9 @@ if TYPE_CHECKING:
     from multiprocessing.connection import Connection
     from multiprocessing.process import BaseProcess
 
-_LOOPBACK = "127.0.0.1"
 _CAUSE_SECONDS = 3.0  # after a PeerError, for the failure that caused it to be reported
 _EXIT_SECONDS = 30.0  # for a rank's exit handlers, once it has given its result
+_TRACKER_SECONDS = 1.0
 
 
 def spawn(
@@ -59,20 +64,27 @@ def spawn(
         stack.enter_context(_own_tracker())
         ranks: dict[Connection, BaseProcess] = {}
         for rank in range(size):
-            here, there = map(stack.enter_context, context.Pipe())
+            ends = *context.Pipe(), *context.Pipe(duplex=False)
+            here, there, lifeline, _ = (stack.enter_context(closed_on_fork(end)) for end in ends)
             place = Launch("address", rank, size, rank, False)
             process = context.Process(
-                target=_be_rank, args=(there, place, settings, function, args)
+                target=_be_rank, args=(there, lifeline, place, settings, function, args)
             )
             process.start()
             stack.callback(_end, process)
             there.close()
             ranks[here] = process
         results = _collect(ranks)
-        end = time.monotonic() + _EXIT_SECONDS
-        for each in ranks.values():
-            each.join(max(end - time.monotonic(), 0))
+        _wait_for_exits(ranks.values(), _EXIT_SECONDS)
     return results
+
+
+def _wait_for_exits(processes: Iterable[BaseProcess], seconds: float) -> None:
+    """`join` with a timeout would wait for a pipe, which a rank's own children hold open."""
+    start = time.monotonic()
+    for process in processes:
+        while process.is_alive() and time.monotonic() - start < seconds:
+            pause(start)
 
 
 @contextmanager
@@ -85,14 +97,20 @@ def _own_tracker() -> Iterator[None]:
     try:
         yield
     finally:
-        if is_own:
-            tracker._stop()
+        if is_own and tracker._pid is not None:
+            with tracker._lock:
+                os.close(tracker._fd)
+                pid, tracker._fd, tracker._pid = tracker._pid, None, None
+            # It ends with its last user, which may be a process that a rank has set loose.
+            reaper = threading.Thread(target=os.waitpid, args=(pid, 0), daemon=True)
+            reaper.start()
+            reaper.join(_TRACKER_SECONDS)
 
 
 def _end(process: BaseProcess) -> None:
     assert process.pid is not None
     process.kill()
-    with suppress(ProcessLookupError, PermissionError):
+    with ignoring(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)  # such as a data loader's workers
     process.join()
 
@@ -112,7 +130,7 @@ def _collect(ranks: dict[Connection, BaseProcess]) -> list[Any]:
             kind, value = _report_of(pipe, ranks[pipe], rank)
             if kind == "port":
                 for other in pipes[1:]:
-                    with suppress(OSError):
+                    with ignoring(OSError):
                         other.send(value)
                 continue
             running.remove(pipe)
@@ -128,11 +146,11 @@ def _collect(ranks: dict[Connection, BaseProcess]) -> list[Any]:
 
 
 def _report_of(pipe: Connection, process: BaseProcess, rank: int) -> tuple[str, Any]:
-    with suppress(EOFError, OSError):
+    with ignoring(EOFError, OSError):
         if pipe.poll():
             report: tuple[str, Any] = pipe.recv()
             return report
-    process.join(_CAUSE_SECONDS)
+    _wait_for_exits([process], _CAUSE_SECONDS)
     code = process.exitcode or 0
     how = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}"
     return "failure", PeerError(f"rank {rank} ended with {how}, and gave no result", rank=rank)
@@ -165,30 +183,43 @@ def _portable(error: BaseException, rank: int) -> BaseException:
     return copy
 
 
-def _end_with_parent() -> None:
-    import multiprocessing
+def _end_with_parent(lifeline: Connection) -> None:
+    """Has the system kill this process group once the parent's end of the pipe closes.
 
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os.killpg(0, signal.SIGKILL)
+    No thread could do that while the rank is in a long call that holds the GIL.
+    """
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    if lifeline.poll():
+        os.killpg(0, signal.SIGKILL)
 
 
 def _be_rank(
-    pipe: Connection, here: Launch, settings: Config, function: Any, args: tuple[Any, ...]
+    pipe: Connection,
+    lifeline: Connection,
+    here: Launch,
+    settings: Config,
+    function: Any,
+    args: tuple[Any, ...],
 ) -> None:
     os.setsid()
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    _end_with_parent(lifeline)
+    os.dup(lifeline.fileno())  # which stays open through the exit handlers
+    os.set_inheritable(closed_on_fork(pipe).fileno(), False)
     try:
-        server = None if here.rank else registry.meeting_place("torch", host=_LOOPBACK)
+        server = None if here.rank else registry.meeting_place("torch", host=LOOPBACK)
         if server is not None:
             pipe.send(("port", server.port))
         port = pipe.recv() if server is None else server.port
-        launch.SPAWNED.append(replace(here, address=(_LOOPBACK, port)))
+        launch.SPAWNED.append(replace(here, address=(LOOPBACK, port)))
         with init(**msgspec.structs.asdict(settings)) as comm:
             report: tuple[str, Any] = "result", _packed(comm, function(comm, *args))
     except BaseException as error:
+        if pipe.closed:  # this is a child that the rank has forked
+            raise
         report = "echo" if isinstance(error, PeerError) else "failure", _portable(error, here.rank)
     sys.stdout.flush()
     sys.stderr.flush()
-    pipe.send(report)
+    if not pipe.closed:
+        pipe.send(report)
