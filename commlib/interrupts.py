@@ -7,12 +7,14 @@ something else asks here first.
 from __future__ import annotations
 
 import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
+import weakref
+from contextlib import suppress
 from functools import partial
 from traceback import walk_tb
 from types import FrameType
-from typing import Any
+from typing import Any, Generic, TypeVar
+
+_T = TypeVar("_T")
 
 
 def _handler_code(handler: Any) -> object:
@@ -55,13 +57,26 @@ def release_if_held(lock: Any) -> None:
         lock.release()
 
 
-@contextmanager
-def ignoring(*kinds: type[Exception]) -> Iterator[None]:
+class ignoring(suppress):
     """As `contextlib.suppress`, but it lets a signal handler's exception pass."""
-    try:
-        yield
-    except kinds as error:
-        # The traceback starts here, and `is_interrupt` expects it to start in the caller.
-        trace = error.__traceback__
-        if is_interrupt(error.with_traceback(trace and trace.tb_next)):
-            raise
+
+    def __exit__(self, kind: Any, error: Any, trace: Any) -> bool:
+        return bool(super().__exit__(kind, error, trace)) and not is_interrupt(error)
+
+
+class WeakBag(Generic[_T]):
+    """Holds things weakly. A `WeakSet` runs Python as one dies, and drops any exception there."""
+
+    def __init__(self) -> None:
+        self._references: set[weakref.ref[_T]] = set()
+
+    def add(self, thing: _T) -> None:
+        self._references.add(weakref.ref(thing, self._references.discard))
+
+    def items(self) -> list[_T]:
+        return [thing for each in list(self._references) if (thing := each()) is not None]
+
+    def take_all(self) -> list[_T]:
+        things = self.items()
+        self._references.clear()
+        return things

@@ -125,7 +125,6 @@ class GlooBackend:
         if self not in _BACKENDS:
             return
         self.disconnect()
-        # Nothing frees an any-source receive, which is left if a peer died before any contact.
         if not self._waiters.stop(_JOIN_SECONDS):
             never_free([self._whole, *self._collectives])
         self._collectives.clear()

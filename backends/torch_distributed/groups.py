@@ -11,7 +11,7 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -20,6 +20,7 @@ import msgspec
 import torch
 
 from commlib.errors import PeerError
+from commlib.interrupts import ignoring
 from commlib.network import descriptors
 from commlib.network.addresses import Endpoint, family_of
 from commlib.network.blocking import Check, interruptibly
@@ -152,7 +153,7 @@ class Building:
         self._end_gather()
         self._sockets.cut(connected=False)
         if self._store.rounds + len(self._uncalled) > len(self._hosts):
-            with suppress(OSError, IndexError):
+            with ignoring(OSError, IndexError):
                 self._stand_in_for_the_peers(self._uncalled.pop(0))
 
     def _stand_in_for_the_peers(self, port: Endpoint) -> None:

@@ -18,7 +18,7 @@ from commlib.protocol import Job
 
 from .. import mpi
 from .sockets import Sockets, never_free
-from .stores import SERVERS, Server, client, dist
+from .stores import Server, client, dist, server_at
 
 _CONNECT_SECONDS = 30.0  # once every rank has come to an address
 _CHILD_SECONDS = 2.0  # for a store that has just answered, in a start that may be called off
@@ -148,7 +148,7 @@ def _address(job: Job, wait: Wait) -> Address:
     assert job.address is not None
     host, port = job.address
     if job.launcher == "address":
-        server = None if job.rank else SERVERS.get(port) or Server(host, port)
+        server = None if job.rank else server_at(port) or Server(host, port)
         return [host, *job.other_hosts], port, server
     # A program may have pointed the variables away from the store of torchrun's agent.
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and _answers(host, port, wait):

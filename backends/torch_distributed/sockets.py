@@ -9,12 +9,12 @@ from __future__ import annotations
 import ctypes
 import os
 import socket
-import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from ipaddress import ip_address
 from typing import NamedTuple
 
+from commlib.interrupts import WeakBag, ignoring
 from commlib.network import addresses, descriptors
 from commlib.network.addresses import Endpoint
 
@@ -22,7 +22,7 @@ from commlib.network.addresses import Endpoint
 _libc = ctypes.PyDLL(None)
 _SO_PEERNAME = 28  # which, unlike getpeername, also knows whom a socket is still dialling
 _PLACES = {socket.AF_INET: slice(4, 8), socket.AF_INET6: slice(8, 24)}
-_TRACKED: weakref.WeakSet[Sockets] = weakref.WeakSet()
+_TRACKED: WeakBag[Sockets] = WeakBag()
 
 
 class Found(NamedTuple):
@@ -90,7 +90,7 @@ class Sockets:
 
     def cut(self, connected: bool) -> None:
         """Ends the connections to `peers` that are still being made, and perhaps the rest too."""
-        with suppress(OSError):
+        with ignoring(OSError):
             for found in scan():
                 if found.remote in self.peers and (connected or not found.is_connected):
                     _libc.shutdown(found.descriptor, socket.SHUT_RDWR)
@@ -98,8 +98,7 @@ class Sockets:
 
 def _after_fork() -> None:
     """Each descriptor stays taken, in case torch's copy of it is ever used or closed."""
-    if tracked := list(_TRACKED):
-        _TRACKED.clear()
+    if tracked := _TRACKED.take_all():
         with suppress(OSError), open(os.devnull, "rb") as nothing:
             for found in scan():
                 if any(sockets.has(found) for sockets in tracked):

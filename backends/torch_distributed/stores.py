@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import os
 import socket
-import weakref
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed
 
 from commlib.errors import ConfigError
-from commlib.interrupts import reraise_interrupt
+from commlib.interrupts import WeakBag, reraise_interrupt
 from commlib.network import addresses, descriptors
 from commlib.network.addresses import LOOPBACK, joined
 
 from .sockets import Sockets, never_free, normal
 
 dist: Any = torch.distributed  # much of what is needed here has no annotations
-SERVERS: weakref.WeakValueDictionary[int, Server] = weakref.WeakValueDictionary()  # by port
+_SERVERS: WeakBag[Server] = WeakBag()
 _SERVER_DESCRIPTORS = 16
 
 
@@ -46,7 +45,8 @@ class Server:
             self.port = self._listener.getsockname()[1]
         self._sockets.ports.add(normal(self.bound, self.port))
         self._sockets.peers.add(normal(self.way_in, self.port))  # a store is its own first client
-        SERVERS[self.port] = self
+        self.is_open = True
+        _SERVERS.add(self)
 
     def _refusal(self, error: Exception) -> ConfigError:
         reraise_interrupt(error)
@@ -76,15 +76,14 @@ class Server:
 
     def close(self) -> None:
         """Ends every client's wait too."""
-        if SERVERS.get(self.port) is self:
-            del SERVERS[self.port]
+        self.is_open = False
         if self._listener is not None:
             self._listener.close()
         self._store, self._sockets = None, Sockets()
 
-    def __del__(self) -> None:
-        if self._listener is not None:
-            self._listener.close()
+
+def server_at(port: int) -> Server | None:
+    return next((each for each in _SERVERS.items() if each.port == port and each.is_open), None)
 
 
 def client(host: str, port: int, patience: float, timeout: timedelta, sockets: Sockets) -> Any:
@@ -98,8 +97,7 @@ def client(host: str, port: int, patience: float, timeout: timedelta, sockets: S
 
 def _after_fork() -> None:
     """A child that freed its copy of a store would stop the parent's server."""
-    never_free(list(SERVERS.values()))
-    SERVERS.clear()
+    never_free(_SERVERS.take_all())
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -19,6 +19,8 @@ from typing import Any
 from commlib.errors import CommError
 from commlib.inprocess import Wakeup
 
+from . import aborting
+
 # An expired wait closes all of a rank's connections, so gloo never gets a real deadline.
 FOREVER = timedelta(days=3650)
 _FIRST_THREADS = 4  # some Python versions start no threads at exit, where closing needs a few
@@ -29,11 +31,12 @@ _STARVED_SECONDS = 2.0
 class Waiting:
     """A `Transfer`. Nobody waits for it until it is asked about, which saves a send a wake-up."""
 
-    __slots__ = ("_waiters", "asked", "error", "finished", "key", "next", "works")
+    __slots__ = ("_waiters", "asked", "error", "finished", "held", "key", "next", "works")
 
     def __init__(self, key: Hashable, waiters: Waiters) -> None:
         self.key, self._waiters = key, waiters
         self.works: list[Any] = []  # its one `Work`, until a thread takes that
+        self.held: Any = None  # that `Work`, while the thread waits for it
         self.next: Waiting | None = None  # the one after it on its lane, which ends later
         self.asked = self.finished = False
         self.error: Exception | None = None
@@ -117,7 +120,7 @@ class Waiters:
     def _wait_from(self, waiting: Waiting | None) -> None:
         while waiting is not None:
             try:
-                work = waiting.works.pop()
+                work = waiting.held = waiting.works.pop()
             except IndexError:  # another thread has it
                 return
             waiting.asked = True
@@ -126,7 +129,7 @@ class Waiters:
                 waiting.finished = True
             except Exception as error:
                 waiting.error = error.with_traceback(None)
-            del work
+            work = waiting.held = None
             self._unfinished.discard(waiting)
             if self._last.get(waiting.key) is waiting:
                 self._last.pop(waiting.key, None)  # at worst, its successor is asked about apart
@@ -143,7 +146,10 @@ class Waiters:
             self.jobs.put(None)
         end = monotonic() + seconds
         for thread in threads:
-            thread.join(max(end - monotonic(), 0))
+            while thread.is_alive() and monotonic() < end:
+                for waiting in list(self._unfinished):
+                    aborting.abort(waiting.held)
+                thread.join(0.005)
         if any(thread.is_alive() for thread in threads):
             return False
         self._unfinished.clear()

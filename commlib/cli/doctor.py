@@ -13,11 +13,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
-from typer import Exit, Option
+from typer import Argument, Exit, Option
 
 from commlib import config
 from commlib.arrays import FRAMEWORKS
-from commlib.cli import checkup, launchers
+from commlib.cli import checkup, launchers, listener_check
 from commlib.cli.checkup import Checkup, Finding
 from commlib.cli.job import Job
 from commlib.errors import CommError, UsageError
@@ -82,22 +82,47 @@ def _show(console: Console, results: Sequence[Checkup], frameworks: Sequence[str
         console.print(Text.assemble((subject, "bold"), ": ", detail), soft_wrap=True)
 
 
+def _try_listener(console: Console, address: str, timeout: float) -> None:
+    is_well = True
+    for step, finding in listener_check.examine(address, timeout):
+        status = finding.status, _COLOURS[finding.status]
+        console.print(
+            Text.assemble((step, "bold"), ": ", status, ": ", finding.detail), soft_wrap=True
+        )
+        is_well &= finding.status == "ok"
+    if not is_well:
+        raise Exit(1)
+
+
 def doctor(
+    address: Annotated[
+        str | None, Argument(metavar="[HOST:PORT]", help="Try the listener at this address.")
+    ] = None,
     backend: Annotated[str | None, Option(help="Check only this backend.")] = None,
     framework: Annotated[list[str] | None, Option(help="Check only this; may be repeated.")] = None,
-    timeout: Annotated[float, Option(help="Seconds to wait for the other ranks.")] = 60,
+    timeout: Annotated[
+        float | None, Option(help="Seconds to wait for the other ranks (60), or a listener (5).")
+    ] = None,
 ) -> None:
     """Show which backends and frameworks work here, and how to mend the others.
 
-    Under a launcher, it checks the job's own ranks on the job's backend.
+    Under a launcher, it checks the job's own ranks on the job's backend. With an address, it
+    checks instead whether a job on this host could join the listener there.
     """
+    console = Console(markup=False, emoji=False, highlight=False)
+    timeout = timeout if timeout is not None else 60 if address is None else 5
+    if address is not None:
+        if backend or framework:
+            raise UsageError("--backend and --framework do not go with a listener's address")
+        _try_listener(console, address, config.resolve(None, {"timeout": timeout}).timeout)
+        return
     frameworks = list(dict.fromkeys(name.lower() for name in framework or FRAMEWORKS))
     for name in frameworks:
         if name not in FRAMEWORKS:
             raise UsageError(f"{name!r} is not a framework{config.nearest(name, FRAMEWORKS)}")
     chosen = config.resolve(None, {"backend": backend, "timeout": timeout}).backend
     registry.check_name(chosen, "backend")
-    console, here = Console(markup=False, emoji=False, highlight=False), launch.detect()
+    here = launch.detect()
     if here.launcher == "none":
         results = []
         for name in [chosen] if backend else sorted(registry.installed()):

@@ -49,11 +49,12 @@ def running(name: str) -> list[Helper]:
 
 def stop(helpers: Iterable[Helper], seconds: float = _EXIT_SECONDS) -> None:
     """Releases the threads until they have ended, or the time is up."""
-    helpers, end = list(helpers), monotonic() + seconds
-    while (helpers := [each for each in helpers if each.is_alive()]) and monotonic() < end:
+    helpers, start = set(helpers), monotonic()
+    # An interrupted `join` would make Python 3.11 take a running thread for one that has ended.
+    while (helpers := helpers & _RUNNING) and monotonic() - start < seconds:
         for helper in helpers:
             helper.release()
-        helpers[0].join(SLICE)
+        pause(start, SLICE)
 
 
 def interruptibly(
@@ -64,29 +65,29 @@ def interruptibly(
     With no `release`, the function must be one that is harmless to leave behind.
     """
     outcome: list[tuple[_T] | Exception] = []
+    running = threading.Lock()
 
     def work() -> None:
         try:
             outcome.append((function(),))
         except Exception as error:
             outcome.append(error)
+        running.release()
 
     name = "commlib-connect"
     helper = None if release is None else Helper(name, work, release)
-    thread = helper or threading.Thread(target=work, name=name, daemon=True)
+    running.acquire()
     try:
-        thread.start()
-        while not outcome:
-            thread.join(SLICE)
-            if not outcome:
-                check()
+        (helper or threading.Thread(target=work, name=name, daemon=True)).start()
+        while not running.acquire(timeout=SLICE):
+            check()
     except BaseException:
         stop([helper] if helper else [], _STOP_SECONDS)
         outcome.clear()
         raise
     if isinstance(outcome[0], Exception):
         raise outcome.pop()  # type: ignore[misc]
-    return outcome[0][0]
+    return outcome.pop()[0]  # type: ignore[index]
 
 
 def pause(since: float, most: float = 0.05) -> None:

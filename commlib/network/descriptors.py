@@ -7,10 +7,9 @@ import os
 import resource
 from contextlib import suppress
 from typing import Protocol, TypeVar
-from weakref import WeakSet
 
 from commlib.errors import CommError
-from commlib.interrupts import reraise_interrupt
+from commlib.interrupts import WeakBag, reraise_interrupt
 
 
 class _Closable(Protocol):
@@ -18,7 +17,7 @@ class _Closable(Protocol):
 
 
 _C = TypeVar("_C", bound=_Closable)
-_PARENTS_OWN: WeakSet[_Closable] = WeakSet()
+_PARENTS_OWN: WeakBag[_Closable] = WeakBag()
 _CURE = "Close the communicators that are no longer in use, or raise `ulimit -n`"
 
 
@@ -71,10 +70,9 @@ def closed_on_fork(thing: _C) -> _C:
 
 
 def _after_fork() -> None:
-    for thing in list(_PARENTS_OWN):
+    for thing in _PARENTS_OWN.take_all():
         with suppress(OSError):
             thing.close()
-    _PARENTS_OWN.clear()
 
 
 os.register_at_fork(after_in_child=_after_fork)

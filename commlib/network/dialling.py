@@ -131,6 +131,7 @@ class Dialler:
         self.name = joined(hosts[0], port)
         self.address = hosts[0]  # the number that last answered
         self.obstacle = f"{self.name} does not answer"
+        self.cure = ""  # for an obstacle that waiting will not remove
 
     def dial(self, check: Check) -> socket.socket | None:
         """Tries once. It raises ConfigError once waiting makes no more sense."""
@@ -146,13 +147,15 @@ class Dialler:
             self.address = peer_of(outcome, found[0])
             return outcome
         numbers, tried = {error.errno for error in outcome.values()}, listed(outcome, self._port)
-        self.obstacle = f"nothing listens at {self.name}: it tried {tried}"
+        self.obstacle = (
+            "nothing listens at " + f"{self.name}, that is at " * (host not in outcome) + tried
+        )
         if numbers.issubset(_NO_ROUTE):
             self.obstacle = f"this host has no route to {tried}"
             own = ", ".join(addresses.own()) or "only loopback"
             self._lose_patience(f"Give an address on a network that it shares. It has {own}")
         elif errno.ECONNREFUSED not in numbers:
-            self.obstacle = f"it cannot reach {tried}: the host is down, or behind a firewall"
+            self.obstacle = f"this host cannot reach {tried}, which is down or behind a firewall"
         return None
 
     def _note_unknown_name(self, host: str, error: OSError) -> None:
@@ -165,5 +168,6 @@ class Dialler:
             logging.getLogger("commlib").warning("commlib: still waiting, as %s", self.obstacle)
 
     def _lose_patience(self, cure: str) -> None:
+        self.cure = f"{cure}."
         if monotonic() - self._start > _PATIENCE_SECONDS:
             raise ConfigError(f"{self.obstacle}. {cure}")

@@ -10,14 +10,15 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from commlib.arrays import HOST, OWN_GPU, dtypes, parse_device
 from commlib.communicator import Communicator, Stats
 from commlib.config import Config, amended
-from commlib.errors import CommError, ConfigError, PeerError
+from commlib.errors import CommError, CommTimeout, ConfigError, PeerError
 from commlib.faults import TransportError
 from commlib.gpu.hooks import Gpu
-from commlib.interrupts import ignoring
+from commlib.interrupts import ignoring, reraise_interrupt
 from commlib.network.addresses import namespace_id
 from commlib.protocol import Job, P2PBackend
 from commlib.runtime.engine import Engine
@@ -28,7 +29,8 @@ from commlib.start.launch import Launch
 from commlib.wire.frames import VAST
 
 _starts = count()
-_MOST_JOIN_LINK_SECONDS = 60.0  # a trainer stands still while a join's GPU links connect
+MOST_CHILD_LINK_SECONDS = 60.0
+_LEAST_EXCHANGE_SECONDS = 2.0
 
 
 class Opening:
@@ -62,6 +64,7 @@ class Opening:
         self.called_off: CommError | None = None
         self._is_child, self._join_by = child_seconds is not None, join_by
         self._session: Session | None = None
+        self._began = time.monotonic()
         self._job = Job(
             rank=here.rank,
             world_size=here.world_size,
@@ -144,7 +147,7 @@ class Opening:
         current = gpu_links.current_device() if may_choose else None
         facts = (_this_host(), settings.max_message_bytes, transport is not None, stamp, current)
         more = engine.isolates, dtypes.may_need_extended(), namespace_id()
-        everyone = comm.all_gather((*facts, *more), timeout=self._job.timeout)
+        everyone = self._first_exchange(comm, (*facts, *more))
         hosts, limits, have_gpus, stamps, currents, isolating, needs, self.networks = zip(*everyone)
         if any(needs) and comm.world_size > 1:
             dtypes.load_extended()
@@ -166,12 +169,24 @@ class Opening:
         for name in Stats.__slots__:
             setattr(session.whole, name, 0)
 
+    def _first_exchange(self, comm: Communicator, facts: object) -> list[Any]:
+        """Has what is left of the start's timeout, and reports that one."""
+        seconds = self._job.timeout
+        left = max(self._began + seconds - time.monotonic(), min(seconds, _LEAST_EXCHANGE_SECONDS))
+        try:
+            return list(comm.all_gather(facts, timeout=left))
+        except CommTimeout as error:
+            reraise_interrupt(error)
+            _, _, details = str(error).partition(" s. ")
+            text = f"rank {comm.rank}: start-up timed out after {seconds:g} s. {details}"
+            raise CommTimeout(text) from None
+
     def _link_seconds(self) -> float:
         """Half of the time that is left, so that the start can still succeed without GPU links."""
         seconds = self.settings.timeout / 2
-        if self._join_by is None:
-            return seconds
-        return min(seconds, (self._join_by - time.monotonic()) / 2, _MOST_JOIN_LINK_SECONDS)
+        if self._join_by is not None:
+            seconds = min(seconds, (self._join_by - time.monotonic()) / 2)
+        return min(seconds, MOST_CHILD_LINK_SECONDS) if self._is_child else seconds
 
 
 def _this_host() -> str:

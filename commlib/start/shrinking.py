@@ -16,12 +16,11 @@ from commlib.runtime.view import integer
 from commlib.start import generations, registry
 from commlib.start.attempt import Attempt
 from commlib.start.launch import Launch
-from commlib.start.opening import Opening, opening_of
+from commlib.start.opening import MOST_CHILD_LINK_SECONDS, Opening, opening_of
 from commlib.wire.frames import Roster, Shrink, fitted
 
 _BEAT_SECONDS = 0.5
 _LEAST_BUILD_SECONDS, _MOST_BUILD_SECONDS = 5.0, 30.0
-_LINK_SECONDS = 60.0  # for GPU links
 
 
 def shrink(comm: Communicator, min_size: Any, timeout: Any) -> Communicator:
@@ -57,7 +56,7 @@ class _Shrinking:
         self._misconfigured: tuple[ConfigError, int, float] | None = None
         # Silent ranks are left out at the timeout, and the rest then need a moment to connect.
         has_links = self._comm._session.gpu.links.transport is not None
-        grace = max(_LEAST_BUILD_SECONDS, seconds / 10) + _LINK_SECONDS * has_links
+        grace = max(_LEAST_BUILD_SECONDS, seconds / 10) + MOST_CHILD_LINK_SECONDS * has_links
         self._end = monotonic() + seconds + grace
         self._places: dict[int, MeetingPlace] = {}
 

@@ -3,6 +3,8 @@
 import os
 import socket
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import jobs
@@ -114,6 +116,46 @@ def test_spawn_gives_the_results_or_the_first_failure_and_leaves_nothing(tmp_pat
     """A process that was left would hold the output open, past the deadline."""
     result = jobs.run([sys.executable, jobs.script(tmp_path, SPAWNS)], deadline=90)
     assert result.code == 0 and "all well" in result.output, result.output
+
+
+LINGERS = """
+    import os, subprocess, sys, time, commlib
+
+    def lingers(comm):
+        if not (child := os.fork()):
+            sys.exit(3)
+        os.waitpid(child, 0)
+        if not os.fork():
+            time.sleep(100)
+        if not (loose := os.fork()):
+            os.setsid()
+            time.sleep(100)
+        return loose, time.time()
+
+    def is_busy(comm):
+        print(os.getpid(), subprocess.Popen(["sleep", "100"]).pid)
+        sum(range(10**11))
+
+    if __name__ == "__main__":
+        ((loose, returned),) = commlib.spawn(lingers, 1)
+        os.kill(loose, 9)
+        print(time.time() - returned)
+        commlib.spawn(is_busy, 1)
+"""
+
+
+def test_spawn_ends_with_its_ranks_and_they_end_with_their_parent(tmp_path):
+    with jobs.start([sys.executable, jobs.script(tmp_path, LINGERS)]) as parent:
+        watchdog = threading.Timer(90, parent.kill)
+        watchdog.start()
+        lateness, pids = parent.stdout.readline(), parent.stdout.readline().split()
+        time.sleep(0.2)
+        watchdog.cancel()
+        parent.kill()
+    end = time.monotonic() + 10
+    while any(map(jobs.is_running, pids)) and time.monotonic() < end:
+        time.sleep(0.02)
+    assert float(lateness) < 25 and len(pids) == 2 and not any(map(jobs.is_running, pids))
 
 
 def test_spawn_refuses_before_it_starts_anything():
