@@ -25,6 +25,11 @@ _CHILD_SECONDS = 2.0  # for a store that has just answered, in a start that may 
 _NOTICE_SECONDS = 0.5  # for a rank to hear that the store's owner has died
 _CUT_SECONDS = 0.2  # for a call to a healthy store to return, as torch logs one that is cut
 _ADDRESS_BYTES = 1024
+_FURTHER = (
+    "Ranks dial each other at further ports that the system picks, so one open or forwarded port "
+    "is not enough. Allow TCP between their hosts, both ways"
+)
+_LOCAL = ". No other host can reach loopback, so listen at 0.0.0.0 or at the host's own address"
 
 
 class Wait:
@@ -60,10 +65,9 @@ class Wait:
 
     def end(self) -> None:
         self._ended = self._ended or monotonic()
-        if monotonic() - self._ended > _CUT_SECONDS and self.sockets.peers:
-            if self.job.launcher != "address":
-                _KEPT.pop(self.job.address, None)
-            self.sockets.cut(connected=True)
+        is_cut = monotonic() - self._ended > _CUT_SECONDS and self.sockets.cut(connected=True)
+        if is_cut and self.job.launcher != "address":
+            _KEPT.pop(self.job.address, None)
 
 
 @dataclass(frozen=True)
@@ -176,11 +180,9 @@ def _reach(hosts: list[str], port: int, wait: Wait) -> str:
     start = monotonic()
     while isinstance(outcome := dialling.reach(hosts, port, wait.check), dict):
         if monotonic() - start > _NOTICE_SECONDS:
-            raise ConfigError(
-                f"rank {wait.rank} cannot reach {dialling.listed(outcome, port)}, where the ranks "
-                "meet. Ranks dial each other at further ports that the system picks, so one open "
-                "or forwarded port is not enough. Allow TCP between their hosts, both ways"
-            )
+            text = f"rank {wait.rank} cannot reach {dialling.listed(outcome, port)}"
+            is_local = all(map(addresses.is_loopback, hosts))
+            raise ConfigError(f"{text}, where the ranks meet. {_FURTHER}{_LOCAL * is_local}")
         blocking.pause(start)
     with outcome:
         return dialling.peer_of(outcome, hosts[0])
@@ -193,7 +195,7 @@ def connect(job: Job, shared: Address | None, wait: Wait) -> Place:
         is_wild = addresses.is_wildcard(server.bound)
         outward = [each for each in _own_numbers(hosts[0]) if not addresses.is_loopback(each)]
         hosts, port = [*outward[:is_wild], server.way_in], server.port
-    host = (_reach if job.is_child else _dial)(hosts, port, wait)
+    host = (_reach if job.is_child or shared else _dial)(hosts, port, wait)
     wait.obstacle = f"Rank 0's store at {addresses.joined(host, port)} does not answer."
     patience = _CHILD_SECONDS if job.is_child else wait.timeout.total_seconds()
     place = Place(

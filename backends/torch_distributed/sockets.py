@@ -69,11 +69,19 @@ class Sockets:
         self.ports: set[Endpoint] = set()
         self.peers: set[Endpoint] = set()
         self._pairs: set[tuple[Endpoint, Endpoint | None]] = set()
+        self._foreign: set[Endpoint] = set()
         _TRACKED.add(self)
 
+    def expect(self, peer: Endpoint) -> None:
+        """Adds a peer, but not the connections to it that the program has already."""
+        self._foreign = {each.local for each in scan() if each.remote == peer}
+        self.peers.add(peer)
+
     def has(self, found: Found) -> bool:
-        if (found.local, found.remote) in self._pairs or found.remote in self.peers:
+        if (found.local, found.remote) in self._pairs:
             return True
+        if found.remote in self.peers:
+            return found.local not in self._foreign
         host, port = found.local
         return any(port == p and (host == h or addresses.is_wildcard(h)) for h, p in [*self.ports])
 
@@ -88,12 +96,14 @@ class Sockets:
                 os.set_inheritable(found.descriptor, False)
         self.peers = set()
 
-    def cut(self, connected: bool) -> None:
-        """Ends the connections to `peers` that are still being made, and perhaps the rest too."""
+    def cut(self, connected: bool) -> bool:
+        """Ends the connections that are still being made, and perhaps the rest. True if any."""
+        ended = []
         with ignoring(OSError):
-            for found in scan():
-                if found.remote in self.peers and (connected or not found.is_connected):
-                    _libc.shutdown(found.descriptor, socket.SHUT_RDWR)
+            for found in filter(self.has, scan()):
+                if found.remote is not None and (connected or not found.is_connected):
+                    ended.append(_libc.shutdown(found.descriptor, socket.SHUT_RDWR))
+        return bool(ended)
 
 
 def _after_fork() -> None:

@@ -89,9 +89,10 @@ def server_at(port: int) -> Server | None:
 def client(host: str, port: int, patience: float, timeout: timedelta, sockets: Sockets) -> Any:
     """Connects to a store. torch retries for `patience` seconds, and nothing can end that early."""
     descriptors.require(2)
-    sockets.peers.add(normal(host, port))
+    sockets.expect(normal(host, port))
     store = dist.TCPStore(host, port, is_master=False, timeout=timedelta(seconds=patience))
     store.set_timeout(timeout)
+    sockets.settle()
     return store
 
 

@@ -74,6 +74,7 @@ def _default_interfaces() -> set[str]:
 
 def by_interface() -> dict[str, list[str]]:
     """Gives the addresses of each interface that is up. The default route's comes first."""
+    descriptors.require(2)
     import psutil  # slow to import
 
     flags = {name: facts.flags.split(",") for name, facts in psutil.net_if_stats().items()}

@@ -49,8 +49,8 @@ def require(count: int) -> None:
     """Raises unless that many are spare. gloo would end the process if it ran out of them."""
     if (left := spare()) < count:
         raise Shortage(
-            f"this process has run out of file descriptors (too many open files): connecting the "
-            f"ranks takes {count}, and {max(left, 0)} of {_limit()} are left. {_CURE}"
+            f"this process has run out of file descriptors (too many open files): it needs "
+            f"{count} more, and {max(left, 0)} of {_limit()} are left. {_CURE}"
         )
 
 

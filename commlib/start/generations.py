@@ -96,7 +96,7 @@ def make_room(size: int) -> None:
             session.engine.failure = error_in(session.whole, failure)
     _collect_at = min(_collect_at, max(2 * len(children), _FEWEST_TO_COLLECT))
     if children and (len(children) >= _collect_at or descriptors.spare() < wanted):
-        _collect_at = 2 * len(children)
+        _collect_at = max(2 * len(children), _FEWEST_TO_COLLECT)
         gc.collect()
         start = monotonic()
         while descriptors.spare() < wanted and monotonic() - start < _FREEING_SECONDS:

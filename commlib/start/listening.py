@@ -11,7 +11,7 @@ from typing import Any
 
 from commlib.communicator import Communicator, Listener
 from commlib.errors import CommError, ConfigError, UsageError
-from commlib.network import addresses, descriptors
+from commlib.network import addresses
 from commlib.network.blocking import SLICE
 from commlib.runtime.closing import Deadline
 from commlib.start import generations, launch, registry
@@ -159,7 +159,6 @@ class Reception:
             return None
         join.line = line
         try:
-            descriptors.require(1)
             hosts = hosts_for(line, door.bound)
             join.place = registry.meeting_place("torch", host=door.bound)
         except CommError as error:

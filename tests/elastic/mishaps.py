@@ -280,12 +280,9 @@ def generations(count):
         for generation in range(int(count)):
             if generation == 2:
                 level = holdings()
-            try:
-                if generation % 10 == 0:  # an error's traceback refers to the communicator
-                    comm.barrier(timeout=0.01) if number else comm.recv(1, timeout=0)
-                    comm.shrink(min_size=0)
-            except (commlib.CommTimeout, commlib.UsageError):
-                pass
+            if generation % 10 == 0 and number:  # an error's traceback refers to the communicator
+                with pytest.raises(commlib.PeerError, match="called shrink"):
+                    comm.barrier()
             comm = comm.shrink()
             comm.barrier()
             assert (holdings() < 500).all()
