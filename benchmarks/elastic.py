@@ -23,6 +23,27 @@ import numpy as np
 import commlib
 
 ROUNDS = 7
+JOIN_GOAL, POLL_GOAL, RECOVERY_GOAL = 0.5, 1, 0.2  # seconds
+
+
+def row(what, seconds, goal=None):
+    verdict = "" if goal is None else f" (goal {goal} s{', MISSED' * (seconds > goal)})"
+    return f"| {what} | {seconds:.3f} s{verdict} |"
+
+
+def polling(comm, job, listener, address):
+    longest = 0
+    for _ in range(ROUNDS):
+        both = None if listener else job.connect(address)
+        while both is None:
+            time.sleep(0.01)
+            start = time.perf_counter()
+            both = listener.poll()
+            longest = max(longest, time.perf_counter() - start)
+        both.close()
+    return row(
+        "the longest poll while jobs join", comm.all_reduce(float(longest), op="max"), POLL_GOAL
+    )
 
 
 def joining_and_messages(comm):
@@ -34,7 +55,10 @@ def joining_and_messages(comm):
         start = time.perf_counter()
         with listener.accept() if listener else job.connect(address):
             seconds.append(comm.all_reduce(time.perf_counter() - start, op="max"))
-    rows = [f"| join | {statistics.median(seconds):.3f} s |"]
+    rows = [
+        row("join", statistics.median(seconds), JOIN_GOAL),
+        polling(comm, job, listener, address),
+    ]
     for shared in (True, False):
         ways = {
             "default": commlib.init(shared_memory=shared),
@@ -173,7 +197,8 @@ def main():
             marks = [Path(folder, str(number)) for number in range(3)]
             list(map(way, marks))
             seconds = statistics.median(float(mark.read_text()) for mark in marks)
-        print(f"| from a kill to the next all_reduce, by {name} | {seconds:.3f} s |")
+        goal = RECOVERY_GOAL if way is by_shrinking else None
+        print(row(f"from a kill to the next all_reduce, by {name}", seconds, goal))
 
 
 if __name__ == "__main__":
