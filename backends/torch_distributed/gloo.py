@@ -6,7 +6,6 @@ import os
 import weakref
 import zlib
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from datetime import timedelta
 from itertools import accumulate
 from typing import Any
@@ -15,6 +14,7 @@ import numpy as np
 import torch
 
 from commlib.errors import PeerError
+from commlib.interrupts import ignoring, reraise_interrupt
 from commlib.protocol import ANY_SOURCE, LANES, Bytes, Job, restartable
 
 from . import nccl
@@ -62,9 +62,10 @@ def _disconnect(group: Any) -> None:
         if peer != group.rank():
             try:
                 work = group.recv([torch.empty(1, device="cpu")], peer, LANES)
-            except RuntimeError:  # that peer has gone already
+            except RuntimeError as error:  # that peer has gone already
+                reraise_interrupt(error)
                 continue
-            with suppress(RuntimeError):
+            with ignoring(RuntimeError):
                 work.wait(timedelta(milliseconds=1))
 
 

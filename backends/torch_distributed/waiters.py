@@ -18,6 +18,7 @@ from typing import Any
 
 from commlib.errors import CommError
 from commlib.inprocess import Wakeup
+from commlib.interrupts import reraise_interrupt
 
 from . import aborting
 
@@ -96,6 +97,7 @@ class Waiters:
         try:
             thread.start()
         except (RuntimeError, MemoryError) as error:
+            reraise_interrupt(error)
             if "shutdown" not in str(error):  # at exit, a job waits for a thread to come free
                 self.shortage = str(error), monotonic()
             return

@@ -14,6 +14,7 @@ from commlib.communicator import Communicator
 from commlib.errors import ConfigError
 from commlib.gpu.hooks import Gpu
 from commlib.gpu.trial import Trial
+from commlib.interrupts import reraise_interrupt
 from commlib.protocol import DeviceCollectives, Job
 
 _LONGEST_CAUSE = 400  # characters
@@ -74,6 +75,7 @@ class Linking:
         try:
             own: tuple[str | None, Any] = None, step()
         except Exception as error:
+            reraise_interrupt(error)
             own = _cause(self.comm.rank, error), None
         causes, results = zip(*self.comm.all_gather(own))
         if cause := next(filter(None, causes), None):

@@ -26,6 +26,7 @@ _HEAD_START_SECONDS = 1.0  # for one join before the next begins, which keeps ca
 _JOIN_SECONDS = 150.0  # which leaves GPU links a minute
 _MOST_JOINS = 16  # at a time
 _IDLE_SECONDS = 0.25  # between two rounds of `accept`, while nobody calls
+_UNKNOWN = "a rank of the listener was interrupted", None  # and so lacks a join that others have
 
 
 def listen(
@@ -44,14 +45,14 @@ def listen(
 
 
 class Reception:
-    """What stands behind a `Listener`. Every rank has the same joins under way, in one order."""
+    """What stands behind a `Listener`. The ranks know each join by the port of its store."""
 
     address: str
 
     def __init__(self, comm: Communicator) -> None:
         self._comm: Communicator | None = comm  # until it is closed
         self._door: Door | None = None
-        self._joins: list[Join] = []
+        self._joins: dict[int, Join] = {}  # those under way, oldest first
         self._news, self._pid = Event(), os.getpid()
         self._last = ""  # why the last join failed
         self.forget: Any = bool  # cancels the closing of a dropped listener
@@ -101,34 +102,35 @@ class Reception:
 
     def _wait(self, deadline: Deadline) -> None:
         """A rank with nothing of its own to wait for goes on, and waits in the next round."""
-        if any(not join.is_built for join in self._joins):
+        if any(not join.is_built for join in self._joins.values()):
             self._news.wait(min(SLICE, deadline.left()))
         elif self._door is not None and not self._joins:
             self._news.wait(min(_IDLE_SECONDS, deadline.left()))
 
     def _round(self, deadline: Deadline | None) -> tuple[Communicator | None, bool]:
         """Gives a join that every rank has built, and whether some rank's time is up."""
-        comm, joins, new = self._job(), self._joins[:], Join(self._job(), True, self._news)
+        comm, joins, new = self._job(), self._joins.copy(), Join(self._job(), True, self._news)
 
-        def report() -> tuple[list[State], Facts | None, bool]:
+        def report() -> tuple[dict[int, State], Facts | None, bool]:
             check_job(comm)
             self._news.clear()
             is_late = deadline is not None and not deadline.left()
-            return [join.state() for join in joins], self._invite(new), is_late
+            return {port: join.state() for port, join in joins.items()}, self._invite(new), is_late
 
         try:
             states, invited, late = zip(*together(comm, "accept", report, deadline))
             if invited[0] is not None:
                 new.start(self._settings, invited[0], _JOIN_SECONDS)
-                self._joins.append(new)
+                self._joins[invited[0][-1]] = new
         except BaseException as error:
-            # The ranks may no longer agree on what is under way. Its callers will try again.
-            for join in (*joins, new):
-                self._give_up(join, Failure(f"the listener raised {error!r}"))
+            self._give_up(new, Failure(f"the listener raised {error!r}"))
             raise
-        return self._settle(dict(zip(joins, zip(*states)))), any(late)
+        by_join = {
+            join: [each.get(port, _UNKNOWN) for each in states] for port, join in joins.items()
+        }
+        return self._settle(by_join), any(late)
 
-    def _settle(self, states: dict[Join, tuple[State, ...]]) -> Communicator | None:
+    def _settle(self, states: dict[Join, list[State]]) -> Communicator | None:
         for join, theirs in states.items():
             if (failure := failure_in(theirs)) is not None:
                 self._give_up(join, failure)
@@ -141,18 +143,21 @@ class Reception:
                     )
         for join, theirs in states.items():
             if all(state is True for state in theirs):
-                self._joins.remove(join)
+                self._remove(join)
                 return join.finish()
         return None
 
     def _give_up(self, join: Join, failure: Failure) -> None:
-        self._joins = [each for each in self._joins if each is not join]
+        self._remove(join)
         join.give_up(failure)
+
+    def _remove(self, join: Join) -> None:
+        self._joins = {port: each for port, each in self._joins.items() if each is not join}
 
     def _invite(self, join: Join) -> Facts | None:
         """On rank 0, invites the next caller, unless it is another join's turn."""
         door, comm, recent = self._door, self._job(), monotonic() - _HEAD_START_SECONDS
-        is_busy = any(not each.is_built and each.started > recent for each in self._joins)
+        is_busy = any(not each.is_built and each.started > recent for each in self._joins.values())
         if door is None or is_busy or len(self._joins) >= _MOST_JOINS:
             return None
         if (line := door.next_caller()) is None:
@@ -173,5 +178,5 @@ class Reception:
         self.forget()
         if door is not None:
             door.close()
-        for join in self._joins if self._pid == os.getpid() else ():
+        for join in self._joins.values() if self._pid == os.getpid() else ():
             self._give_up(join, Failure("the listener has closed"))

@@ -1,7 +1,7 @@
 """Ending a start-up that cannot be interrupted, and naming the ranks that never came.
 
 MPI_Init holds the interpreter's lock, so the watchdog is a process: this file, run as a script.
-It imports only the standard library.
+The script imports only the standard library.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 _LAST_MARKS_SECONDS = 0.2
 
@@ -32,14 +32,16 @@ def absent(folder: str, world_size: int) -> str:
 @contextmanager
 def roll_call(folder: str, rank: int) -> Iterator[None]:
     """Marks this rank's arrival. The mark stays after a failure, for the others' reports."""
+    from commlib.interrupts import ignoring  # which the script could not import
+
     mark = os.path.join(folder, str(rank))
     if folder:
-        with suppress(OSError):  # it only makes a message better
+        with ignoring(OSError):  # it only makes a message better
             os.makedirs(folder, mode=0o700, exist_ok=True)
             os.close(os.open(mark, os.O_CREAT | os.O_EXCL, 0o600))
     yield
     if folder:
-        with suppress(OSError):
+        with ignoring(OSError):
             os.unlink(mark)
             os.rmdir(folder)
 

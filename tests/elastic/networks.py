@@ -215,6 +215,17 @@ def second_host_is_cut_off():
     is_turned_away([a, b], "0.0.0.0:29600", c, f"{A}:29600", text)
 
 
+def hosts_that_cannot_be_dialled():
+    """As behind NAT. Of two ranks, the one with the higher address dials."""
+    a, lower, higher = Host("a", B), Host("lower", A), Host("higher", C)
+    # A connection that is being made has no port yet, and an answer has one.
+    a.do("ip rule add priority 1 ipproto tcp sport 1-65534 lookup main")
+    a.do("ip rule add priority 2 ipproto tcp prohibit")
+    join([a], B, "0.0.0.0", [higher], advertised=B)
+    text = rf"rank 1 cannot be reached from rank 0 at {A}:\d+.*NAT"
+    is_turned_away([a], "0.0.0.0:29600", lower, f"{B}:29600", text, "this host's ports: broken")
+
+
 def forwarded_port():
     def pump(source, target):
         with suppress(OSError):

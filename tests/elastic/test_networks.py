@@ -21,6 +21,7 @@ OTHERS = [
     "hopeless_addresses",
     "firewall",
     "second_host_is_cut_off",
+    "hosts_that_cannot_be_dialled",
     "forwarded_port",
     "firewall_comes_before_shrink",
 ]
