@@ -31,7 +31,7 @@ from .waiters import FOREVER
 
 Gather = Callable[[bytes], list[bytes]]  # gives what every member has passed to it
 _DEVICE_DESCRIPTORS = 8
-_creating = [threading.Lock()]
+_creating = threading.Lock()
 _decode = msgspec.msgpack.Decoder(tuple[str, bytes, list[Endpoint]]).decode
 
 
@@ -99,7 +99,7 @@ def _ports_at(host: str) -> set[Endpoint]:
 
 def _device(host: str) -> tuple[Any, set[Endpoint]]:
     """Gives a device, and its port. It tries again if another thread has opened one too."""
-    with _creating[0]:
+    with _creating:
         while True:
             before = _ports_at(host)
             device = dist.ProcessGroupGloo.create_device(hostname=host, lazy_init=False)
@@ -165,4 +165,9 @@ class Building:
             connection.send(number.to_bytes(8, sys.byteorder))
 
 
-os.register_at_fork(after_in_child=lambda: _creating.__setitem__(0, threading.Lock()))
+def _after_fork() -> None:
+    global _creating
+    _creating = threading.Lock()  # the thread that held it is gone
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -39,7 +39,7 @@ class Helper(threading.Thread):
         try:
             super().run()
         finally:
-            self.release = bool  # which lets go of what the work used
+            self.release = lambda: None  # which lets go of what the work used
             _RUNNING.discard(self)
 
 

@@ -22,7 +22,7 @@ _CURE = "Close the communicators that are no longer in use, or raise `ulimit -n`
 
 
 class Shortage(CommError):
-    """This process has too few descriptors left."""
+    """This process has too few descriptors left. Users, and other ranks, see a `CommError`."""
 
 
 Shortage.__name__ = Shortage.__qualname__ = "CommError"

@@ -23,7 +23,10 @@ class Attempt:
     """
 
     def __init__(
-        self, opening: Opening, place: MeetingPlace | None, on_end: Callable[[], object] = bool
+        self,
+        opening: Opening,
+        place: MeetingPlace | None,
+        on_end: Callable[[], object] = lambda: None,
     ) -> None:
         self._opening, self._place, self._on_end = opening, place, on_end
         self._comm: Communicator | None = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+from collections.abc import Callable
 from functools import partial
 from threading import Event
 from time import monotonic
@@ -55,7 +56,7 @@ class Reception:
         self._joins: dict[int, Join] = {}  # those under way, oldest first
         self._news, self._pid = Event(), os.getpid()
         self._last = ""  # why the last join failed
-        self.forget: Any = bool  # cancels the closing of a dropped listener
+        self.forget: Callable[[], object] = lambda: None  # that a dropped listener is to be closed
         self._siblings = comm._dependants()
         self._siblings[self] = lambda error, deadline: self.close()
 
