@@ -92,6 +92,10 @@ def holdings():
     return np.array([len(os.listdir(f"/proc/self/{what}")) for what in ("task", "fd")])
 
 
+def is_joining():
+    return any(each.name in ("commlib-join", "commlib-connect") for each in threading.enumerate())
+
+
 def callers_stop(how):
     """One caller stops at each moment. A healthy one still joins, and the trainer exits cleanly."""
 
@@ -107,7 +111,7 @@ def callers_stop(how):
                 assert both.all_reduce(1) == 3
                 both.close()
             if rank:  # and rank 0 exits while its joins are still being called off
-                soon(lambda: (holdings() <= before).all())
+                soon(lambda: holdings()[1] <= before[1] and not is_joining())
 
     def caller(moment):
         if moment:
