@@ -40,6 +40,8 @@ class Attempt:
             generations.make_room(self._opening.here.world_size)
             self._comm = self._opening.run()
         except Exception as error:
+            # Tracebacks would keep the store's connection open until the next garbage collection.
+            error.__cause__ = error.__context__ = None
             self.error = error.with_traceback(None)
         self.is_over = True
         self._on_end()
