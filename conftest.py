@@ -23,6 +23,8 @@ LONG = [
     "test_conformance_ways",
     "test_surviving",
     "test_joining",
+    "test_mishaps",
+    "test_networks",
     "test_pipeline_examples",
     "test_sharded_stages",
     "test_no_launcher",
