@@ -4,6 +4,10 @@
 # Few values *ride* on the agreement, and every rank adds them in the order of the ranks. Of more,
 # each element is computed on one rank and copied to the others. Either way all get the same bits.
 
+cdef extern from "numpy/ufuncobject.h":
+    ctypedef struct PyUFuncObject:  # NumPy 2.6 no longer declares this field to Cython
+        const char* types
+
 cdef enum Step:
     READ_SOURCE, READ_TARGET, WRITE_TARGET, ADD_TO_SOURCE, ADD_TO_TARGET
 
@@ -22,7 +26,7 @@ cdef class Arithmetic:
     def __init__(self, cnp.ufunc function not None, cnp.dtype dtype not None):
         self.itemsize = dtype.itemsize
         for at in range(function.ntypes):
-            types = function.types + 3 * at
+            types = (<PyUFuncObject*><void*>function).types + 3 * at
             if types[0] == types[1] == types[2] == dtype.num:
                 self.loop, self.data = function.functions[at], function.data[at]
                 break
