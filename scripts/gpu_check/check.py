@@ -9,7 +9,6 @@ import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 from time import monotonic
 
@@ -74,8 +73,7 @@ class Check:
         if result.is_fine:
             self._folder = Path(paths[0])
             self._environment = processes.with_paths(self._environment, *paths)
-            compiled = len([*self._folder.glob("commlib/**/*.so")])
-            result = replace(result, detail=f"{compiled} compiled modules")
+            self._facts |= self._probe()  # which now finds the packages that were added
             self._results = {_INSTALL: result, **self._results}
         else:
             print(run.output, end="")

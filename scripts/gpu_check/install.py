@@ -10,7 +10,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,6 +19,7 @@ from gpu_check import processes
 from gpu_check.processes import ROOT, Run
 
 _EXTRAS = ("mpi", "testing")
+_FOR_EXAMPLES = ("transformers>=5",)
 _LEFT_OUT = (".*", "build", "dist", "*.egg-info", "__pycache__", "_built", "*.so", "*.whl")
 _PIP = (sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-cache-dir")
 
@@ -37,10 +38,10 @@ def _requirements() -> list[str]:
     return [*settings["build-system"]["requires"], *project["dependencies"], *extras]
 
 
-def _add_missing(folder: Path, wheels: Path | None) -> None:
+def _add_missing(needs: Sequence[str], folder: Path, wheels: Path | None) -> None:
     """Installs whatever the environment lacks, or has too old. pip names what it cannot find."""
     search = ["--find-links", str(wheels)] if wheels else []
-    plan = [*_PIP, *search, "--dry-run", "--report", "-", *_requirements()]
+    plan = [*_PIP, *search, "--dry-run", "--report", "-", *needs]
     found = json.loads(subprocess.run(plan, check=True, stdout=subprocess.PIPE).stdout)
     if files := [each["download_info"]["url"] for each in found["install"]]:
         subprocess.run([*_PIP, "--no-deps", "--target", str(folder), *files], check=True)
@@ -49,7 +50,12 @@ def _add_missing(folder: Path, wheels: Path | None) -> None:
 def _build(folder: Path, wheels: Path | None) -> None:
     """Leaves a copy of the checkout whose `commlib` is the built one, which all steps import."""
     shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(*_LEFT_OUT), dirs_exist_ok=True)
-    _add_missing(folder.with_name("packages"), wheels)
+    needs, packages = _requirements(), folder.with_name("packages")
+    try:
+        _add_missing([*needs, *_FOR_EXAMPLES], packages, wheels)
+    except subprocess.CalledProcessError:
+        print("Trying again without the examples' packages.")
+        _add_missing(needs, packages, wheels)
     options = ["--no-deps", "--no-build-isolation", "--upgrade", "--target", str(folder)]
     subprocess.run([*_PIP, *options, str(folder)], check=True)
     for leftover in folder.glob("*.egg-info"):
