@@ -25,6 +25,7 @@ TEST_FILES = (
     "tests/gpu/test_gpu_graphs.py",
     "tests/gpu/test_gpu_channels.py",
     "tests/gpu/test_gpu_failures.py",
+    "tests/gpu/test_gpu_places.py",
     "tests/gpu/test_gpu_order.py",
     "tests/gpu/test_gpu_frameworks.py",
     "tests/gpu/test_gpu_memory.py",

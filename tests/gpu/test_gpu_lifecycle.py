@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import jobs
@@ -53,6 +54,19 @@ def test_each_rank_is_bound_to_its_gpu_and_sharing_gets_one_notice(caplog):
     assert all("slow" in notice and "\n" not in notice for notice in notices)
     if not REAL:
         assert {on for name, on in cp.standin.contexts if name.startswith("commlib")} == {device}
+
+
+@standin_only
+@pytest.mark.ranks(2, backends=["nccl"], deadline=120)
+def test_clones_with_one_host_name_share_no_gpu(comm, monkeypatch, caplog, unlinked):
+    read = Path.read_text
+
+    def read_on_a_clone(path, *arguments, **options):
+        return read(path, *arguments, **options) + "clone" * comm.rank * (path.name == "boot_id")
+
+    monkeypatch.setattr(Path, "read_text", read_on_a_clone)
+    commlib.init("nccl", device=0, timeout=60).close()
+    assert "share a GPU" not in caplog.text
 
 
 @standin_only
