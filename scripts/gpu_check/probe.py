@@ -44,7 +44,7 @@ def _examples() -> str:
 
 def _mpi() -> str:
     import_module("mpi4py").rc(initialize=False)
-    return str(import_module("mpi4py.MPI").Get_library_version()).splitlines()[0]
+    return str(import_module("mpi4py.MPI").Get_library_version()).splitlines()[0].rstrip("\0")
 
 
 def _answer(question: Callable[[], str]) -> str:
