@@ -5,6 +5,7 @@ import runpy
 import shutil
 import sys
 from importlib.util import find_spec
+from zipfile import ZipFile
 
 import jobs
 import pytest
@@ -30,7 +31,7 @@ tool.setuptools.packages = ["commlib"]
 [project]
 name = "commlib"
 version = "0"
-dependencies = %r
+dependencies = ["needed"]
 optional-dependencies = { mpi = [], testing = [] }
 """
 
@@ -112,20 +113,36 @@ def test_a_probe_that_is_too_slow_is_not_taken_for_no_gpu(tmp_path):
     assert "No GPU" not in result.output
 
 
-def test_a_checkout_that_is_not_installed_is_built_or_says_what_is_missing(tmp_path):
+def empty_wheel(folder, name):
+    files = {
+        "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: 0\n",
+        "WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        "RECORD": "",
+    }
+    with ZipFile(folder / f"{name}-0-py3-none-any.whl", "w") as wheel:
+        wheel.writestr(f"{name}.py", "")
+        for file, text in files.items():
+            wheel.writestr(f"{name}-0.dist-info/{file}", text)
+
+
+@pytest.mark.parametrize("wheels", [[], ["needed"], ["needed", "for_examples"]], ids=len)
+def test_a_checkout_that_is_not_installed_is_built_or_says_what_is_missing(tmp_path, wheels):
     """The project here is a tiny one, with the same name and the real script."""
     shutil.copytree(jobs.ROOT / "scripts", tmp_path / "scripts")
+    install = tmp_path / "scripts" / "gpu_check" / "install.py"
+    install.write_text(install.read_text().replace("transformers>=5", "for_examples"))
+    (tmp_path / "pyproject.toml").write_text(TINY_PROJECT)
     (tmp_path / "commlib").mkdir()
     (tmp_path / "commlib" / "__init__.py").touch()
-    test = "def test_it():\n    import commlib\n    assert 'checkout' in commlib.__file__"
-    script = jobs.script(tmp_path, HEAD + test, "test_it.py")
-    command = [tmp_path / "scripts" / "gpu-check", "--allow-stand-in", script]
-    for needs, code in (["absent-package"], 1), ([], 0):
-        (tmp_path / "pyproject.toml").write_text(TINY_PROJECT % needs)
-        variables = {"PYTHON": sys.executable, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-        result = jobs.run(command, variables, cwd=tmp_path)
-        assert result.code == code, result.output
-        assert ("absent-package" in result.output) == ("--wheels" in result.output) == bool(needs)
+    for name in wheels:
+        empty_wheel(tmp_path, name)
+    test = f"def test_it():\n    import {', '.join(['commlib', *wheels])}\n"
+    script = jobs.script(tmp_path, f"{HEAD}{test}    assert 'checkout' in commlib.__file__")
+    command = [tmp_path / "scripts" / "gpu-check", "--allow-stand-in", "--wheels", ".", script]
+    variables = {"PYTHON": sys.executable, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    result = jobs.run(command, variables, cwd=tmp_path)
+    assert result.code == (not wheels), result.output
+    assert ("needed" in result.output) == ("--wheels" in result.output) == (not wheels)
 
 
 def test_every_file_with_gpu_tests_is_a_step(monkeypatch):
