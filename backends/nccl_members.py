@@ -59,6 +59,11 @@ class LocalMembers:
                 fcntl.flock(self._file, step)
         return all(map(self._lives, self._others))
 
+    def forsake(self) -> None:
+        """Tells the others that this member will never destroy, though its process still lives."""
+        if (file := self._file) is not None:
+            fcntl.lockf(file, fcntl.LOCK_UN)
+
     def forget(self) -> None:
         file, self._file = self._file, None
         if file is not None:

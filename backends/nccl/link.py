@@ -49,7 +49,7 @@ class NcclLink:
         self._members = LocalMembers()
         with nccl_settings.network(), self._members.meeting(token, rank, size):
             self._comm = nccl.NcclCommunicator(size, token, rank)
-        self.leave = self._members.leave
+        self.leave, self.forsake = self._members.leave, self._members.forsake
         self._ending = threading.Lock()
         self._ended = False
 

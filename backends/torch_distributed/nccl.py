@@ -65,7 +65,7 @@ class TorchNcclLink:
 
     def __init__(self, group: Any, device: int, members: LocalMembers) -> None:
         self._group, self._device, self._members = group, device, members
-        self.leave = members.leave
+        self.leave, self.forsake = members.leave, members.forsake
         self._runtime = runtime_named(TorchNccl.runtime)
         self._probe: Any = None  # any of the group's works, through which `check` asks NCCL
 

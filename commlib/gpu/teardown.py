@@ -45,6 +45,14 @@ def never_free(thing: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
+def _forsake(links: Sequence[DeviceLink]) -> None:
+    """Leaves links to the process's end, which may take seconds. No peer must wait for them."""
+    never_free(links)  # a destructor could block
+    for link in links:
+        with suppress(OSError):
+            getattr(link, "forsake", lambda: None)()
+
+
 def await_at_exit(thread: threading.Thread) -> None:
     """Has the exit wait a little for a thread that may be inside NCCL."""
     _OTHERS.add(thread)
@@ -54,7 +62,7 @@ def _start(thread: Ending) -> list[Ending]:
     try:
         thread.start()
     except RuntimeError:  # some Python versions start no threads at exit, which frees the link too
-        never_free(thread.links)  # a destructor could block
+        _forsake(thread.links)
         return []
     _THREADS.add(thread)
     return [thread]
@@ -73,7 +81,7 @@ def _close(thread: Ending, link: DeviceLink) -> None:
     finally:
         thread.waits_since = inf
     if _EXITING.is_set():
-        never_free(link)
+        _forsake([link])
     elif are_all_here:
         link.close()
     else:
@@ -103,7 +111,9 @@ def _finish_before_python_does() -> None:
     _EXITING.set()
     threads = [thread for thread in _THREADS if thread.is_alive()]
     never_free([thread.links for thread in threads])
-    if inside := [thread for thread in threads if thread.waits_since == inf]:
+    inside = [thread for thread in threads if thread.waits_since == inf]
+    _forsake([link for thread in threads if thread not in inside for link in thread.links])
+    if inside:
         for runtime in imported_runtimes():
             runtime.destroy_graphs()  # an abort waits for the graphs that captured its link
         join(inside)

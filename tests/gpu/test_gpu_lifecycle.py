@@ -240,6 +240,36 @@ def test_a_rank_may_close_after_its_peers_process_has_ended(tmp_path):
 
 
 @pytest.mark.job
+def test_a_rank_may_close_while_its_peers_process_is_ending(tmp_path):
+    source = """
+        import atexit, pathlib, sys, threading, time
+        rank, address = int(sys.argv[1]), sys.argv[2]
+        ending, closed = pathlib.Path("ending"), pathlib.Path("closed")
+
+        def wait_for(mark):
+            while not mark.exists():
+                time.sleep(0.01)
+
+        if rank == 1:  # this runs after commlib's own handlers
+            atexit.register(lambda: (ending.touch(), wait_for(closed)))
+        import commlib, cupy
+        with commlib.init("nccl", address=address, rank=rank, world_size=2, timeout=60) as comm:
+            assert comm.all_reduce(cupy.ones(3)).tolist() == [2, 2, 2]
+            if rank == 0:
+                wait_for(ending)
+        if rank == 0:
+            threads = [each for each in threading.enumerate() if each.name == "commlib-gpu-close"]
+            is_stuck = any(each.join(10) or each.is_alive() for each in threads)
+            closed.touch()
+            assert not is_stuck
+    """
+    script, address = jobs.script(tmp_path, source), f"127.0.0.1:{jobs.free_ports(1)[0]}"
+    ranks = [jobs.start([sys.executable, script, rank, address], cwd=tmp_path) for rank in (0, 1)]
+    for result in [jobs.finish(rank, 90) for rank in ranks]:
+        assert result.code == 0 and "Traceback" not in result.output, result.output
+
+
+@pytest.mark.job
 def test_a_job_that_exits_without_closing_delivers_its_sends(tmp_path):
     source = """
         import commlib, cupy
