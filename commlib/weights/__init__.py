@@ -1,0 +1,14 @@
+"""A feed of weights from a trainer to any number of servers, which sends only what has changed.
+
+A publisher copies its shards into one of three snapshots, and answers requests from threads of
+its own. A subscriber does the rest, also in the background: it *leases* a version, plans with
+`reshard`'s planner, pulls the chunks that it wants, and checks them. `update` then only copies.
+
+    publisher -> snapshots      serving <-messages-> following      staging -> subscriber
+                 scheduler                           plans, pulling  streams    targets
+"""
+
+from commlib.weights.publisher import Publisher
+from commlib.weights.subscriber import Subscriber
+
+__all__ = ["Publisher", "Subscriber"]

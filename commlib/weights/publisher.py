@@ -1,0 +1,226 @@
+"""`Publisher`."""
+
+from __future__ import annotations
+
+from functools import partial
+from time import monotonic
+from types import TracebackType
+from typing import Any, Self
+
+from commlib.communicator import Communicator
+from commlib.eager import eager
+from commlib.errors import CommTimeout, UsageError
+from commlib.reshard.claims import SCALAR, Piece
+from commlib.reshard.leaves import Local
+from commlib.runtime.view import integer
+from commlib.weights import deltas as encoding
+from commlib.weights import jobs, sources
+from commlib.weights.host import Copier
+from commlib.weights.messages import Offer, decode, encode
+from commlib.weights.serving import Server, SubscriberInfo, Unreadable
+from commlib.weights.sources import Layout, Sources
+
+
+@eager
+class Publisher:
+    """Offers versions of a model to every `Subscriber` that connects, and never waits for one.
+
+    It listens at `address` as `comm.listen` does. `dtype` casts the floating arrays. With
+    `deltas=False` every version travels whole. `options` are `init`'s, for the links to the
+    subscribers. Every rank makes one, and every call is collective except `recv` and `subscribers`.
+    """
+
+    def __init__(
+        self,
+        comm: Communicator,
+        address: str,
+        *,
+        dtype: Any = None,
+        deltas: bool = True,
+        secret: str | bytes | None = None,
+        **options: Any,
+    ) -> None:
+        def judge(dtypes: list[str | None]) -> list[Any]:
+            return [(jobs.same(dtypes, "dtype"), jobs.new_identity())] * comm.world_size
+
+        name, feed = jobs.agree(comm, "Publisher", lambda: sources.float_name(dtype), judge)
+        options, timeout = jobs.link_options(comm, options)
+        self._comm, self._dependants = comm, comm._dependants()
+        self._private = jobs.private_copy(comm, "Publisher")
+        try:
+            listener = self._private.listen(address, secret=secret, **options)
+        except BaseException:
+            self._private.close()
+            raise
+        self.address: str = listener.address
+        self._sources = Sources(comm.rank, name, comm._view.engine.limit // 2)
+        self._told = b""  # the description of this rank's parts that rank 0 has
+        self._compared: list[Piece] = []
+        self._layout: Layout | None = None  # on rank 0
+        self._version: int | None = None
+        self._is_closed = False
+        self._server = Server(self._private, listener, feed, bool(deltas), timeout)
+        self._dependants[self] = lambda error, deadline: self._close(False)
+
+    def publish(self, obj: Any, *, version: int | None = None, check: bool = True) -> int:
+        """Copies this rank's shards to the host, and gives their version.
+
+        `obj` and `check` are as in `reshard`. The caller may change `obj` as soon as this returns.
+        Versions are rising ints. The default is one more than the last, from 0.
+        """
+        self._check_open()
+        comm, server, parts = self._comm, self._server, list[Local]()
+
+        def describe() -> tuple[int, bool, bytes | None]:
+            number = self._next_version(version)
+            parts[:] = self._sources.walk(obj)
+            described = self._sources.described
+            return number, bool(check), None if described == self._told else described
+
+        def copy() -> tuple[list[int], list[tuple[str, bytes]]]:
+            copier = Copier(parts, False, comm, self._private)
+            snapshot = server.snapshots.take(slot, number, self._sources.claims, parts, copier)
+            hashes = [
+                0 if piece.dtype == SCALAR else encoding.hash_of(snapshot.values(piece))
+                for piece in self._compared
+            ]
+            return hashes, sources.scalars_in(parts)
+
+        try:
+            number, slot, compared = jobs.agree(comm, "publish", describe, self._begin)
+            self._told = self._sources.described
+            if compared is not None:
+                self._compared = decode(compared, list[Piece])
+            jobs.agree(comm, "publish", copy, partial(self._finish, number))
+        except BaseException:
+            server.commit(None)
+            raise
+        self._version = number
+        server.forget_those_who_left()
+        return int(number)
+
+    def _next_version(self, given: Any) -> int:
+        last, version = self._version, jobs.checked_version(given, "version")
+        if version is None:
+            return 0 if last is None else last + 1
+        if last is not None and version <= last:
+            raise UsageError(f"versions must rise, but {version} follows {last}")
+        return version
+
+    def _begin(self, openings: list[tuple[int, bool, bytes | None]]) -> list[Any]:
+        """Runs on rank 0. Gives each rank the version, its slot, and any new pieces to compare."""
+        versions, checks, news = zip(*openings)
+        version, old = jobs.same(versions, "version"), self._layout
+        known = [b""] * len(news) if old is None else old.described
+        is_new = old is None or any(news) or old.check != all(checks)
+        if is_new:
+            self._layout = Layout([new or own for new, own in zip(news, known)], all(checks))
+        assert self._layout is not None
+        with self._server.changed:
+            slot = self._server.scheduler.claim(monotonic())
+        return [
+            (version, slot, encode(self._layout.compared(rank)) if is_new else None)
+            for rank in range(len(openings))
+        ]
+
+    def _finish(self, version: int, reports: list[Any]) -> list[None]:
+        """Runs on rank 0, once every rank has made its copy."""
+        layout, (hashes, scalars) = self._layout, zip(*reports)
+        assert layout is not None
+        layout.comparisons.judge(dict(enumerate(hashes)))
+        mark = self._server.feed, version
+        self._server.commit(Offer(mark, layout.digest, layout.catalog, *sources.merged(scalars)))
+        return [None] * len(reports)
+
+    def wait(self, subscribers: int = 1, *, timeout: float | None = None) -> None:
+        """Waits until this many subscribers have applied the newest version."""
+        self._check_open()
+        server, seconds = self._server, self._comm._view.seconds(timeout)
+
+        def count() -> int:
+            if (number := integer(subscribers, "subscribers")) < 0:
+                raise UsageError(f"subscribers cannot be negative, as {number} is")
+            if self._version is None:
+                raise UsageError("wait needs a version to wait for; call publish first")
+            return number
+
+        def ready() -> list[bytes]:
+            return [who for who, version in server.applied.items() if version == self._version]
+
+        def judge(counts: list[int]) -> list[list[bytes]]:
+            wanted = jobs.same(counts, "subscribers")
+            with server.changed:
+                server.changed.wait_for(
+                    lambda: len(ready()) >= wanted or server.failure, jobs.bounded(seconds)
+                )
+                if len(found := ready()) >= wanted:
+                    return [found] * len(counts)
+            known = [f"{each.name} has {each.version}" for each in server.subscribers()]
+            raise server.failure or CommTimeout(
+                f"wait timed out after {seconds:g} s, as {len(found)} of {wanted} subscribers have "
+                f"applied version {self._version} ({', '.join(known) or 'none is connected'}). "
+                "The publisher still works."
+            )
+
+        patience = seconds + self._comm._view.seconds(None)
+        found = jobs.agree(self._comm, "wait", count, judge, patience)
+        with server.changed:  # so that `subscribers` agrees, on a rank that has not heard yet
+            server.applied.update(dict.fromkeys(found, self._version))
+
+    def subscribers(self) -> list[SubscriberInfo]:
+        """Lists each subscriber's `name`, applied `version`, and `bytes_sent` by this rank."""
+        return self._server.subscribers()
+
+    def recv(self, *, timeout: float | None = None) -> tuple[str, Any]:
+        """Gives the oldest message from any subscriber's `send`, as (name, message), on rank 0."""
+        self._check_open()
+        if self._comm.rank:
+            raise UsageError(f"subscribers' messages go to rank 0, not to rank {self._comm.rank}")
+        server, seconds = self._server, self._comm._view.seconds(timeout)
+        with server.changed:
+            server.changed.wait_for(
+                lambda: server.mail or server.failure or self._is_closed, jobs.bounded(seconds)
+            )
+            if not server.mail:
+                self._check_open()
+                raise server.failure or CommTimeout(
+                    f"recv timed out after {seconds:g} s, with {len(server.subscribers())} "
+                    "subscribers connected. The publisher still works."
+                )
+            link, message = server.mail.popleft()
+            link.unread -= 1
+            server.changed.notify_all()
+        if isinstance(message, Unreadable):
+            raise type(message.error)(f"a message from {link.name} is lost: {message.error}")
+        return link.name, message
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise UsageError("the publisher is closed")
+
+    def close(self) -> None:
+        """Frees the port and the snapshots. A version that is still on its way does not arrive."""
+        self._close(True)
+
+    def _close(self, is_collective: bool) -> None:
+        with self._server.changed:
+            was_closed, self._is_closed = self._is_closed, True
+            self._server.changed.notify_all()
+        if not was_closed:
+            self._dependants.pop(self, None)
+            self._server.close(is_collective)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._close(error is None)
+
+    def __repr__(self) -> str:
+        state = ", closed" * self._is_closed
+        return f"<commlib.weights.Publisher at {self.address}, version {self._version}{state}>"
