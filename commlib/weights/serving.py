@@ -191,13 +191,13 @@ class Link:
 
     def _incoming(self, tag: int, timeout: float = math.inf) -> Iterator[tuple[int, Any]]:
         """Gives the subscriber's messages with their senders, until all its ranks have gone."""
-        both = self._both
+        both, device = self._both, "cpu" if tag == messages.MAIL else None
         pending: dict[Request, int] = {}
         senders = list(both.remote_ranks)
         while True:
             for sender in senders:
                 with suppress(PeerError):
-                    pending[both.irecv(sender, tag=tag)] = sender
+                    pending[both.irecv(sender, tag=tag, device=device)] = sender
             if not pending:
                 return
             senders = []
@@ -207,6 +207,8 @@ class Link:
                     message = request.wait()
                 except PeerError:
                     continue
+                except CommError:  # its arrays are CuPy's, or of a framework that is not here
+                    message = both.recv(sender, tag=tag, framework="numpy")
                 senders.append(sender)
                 yield sender, message
 
@@ -273,7 +275,7 @@ class Link:
         try:
             for _, message in self._incoming(messages.MAIL):
                 self._post(message)
-        except UnsupportedType as error:  # the message cannot be skipped, so the link must end
+        except UnsupportedType as error:  # no later message can pass it, so the link must end
             self._post(Unreadable(error))
             raise
 

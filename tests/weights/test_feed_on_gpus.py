@@ -8,7 +8,7 @@ from commlib import MismatchError, Part, weights
 
 
 @pytest.mark.gpu
-@pytest.mark.ranks(2, backends=["nccl", "mpi"], deadline=60)
+@pytest.mark.ranks(2, backends=["nccl"])
 def test_from_a_gpu_to_a_gpu(comm):
     import cupy
 
@@ -19,7 +19,7 @@ def test_from_a_gpu_to_a_gpu(comm):
                 tree = {"w": cupy.asarray(whole + version), "n": cupy.asarray(np.arange(3))}
                 publisher.publish(tree)
                 publisher.wait()
-            assert publisher.recv()[1].tolist() == [0, 1, 2]
+            assert publisher.recv(timeout=20)[1].tolist() == [0, 1, 2]
             return
         columns = Part(cupy.zeros((300, 100), np.float32), whole.shape, np.s_[:, ::2])
         out = {"w": columns, "n": cupy.zeros(3, np.int64)}

@@ -166,7 +166,7 @@ def test_random_models_shardings_and_changes(comm, monkeypatch):
         run_case(comm, seed, trainers=[2, 1, 3, 2, 2][seed % 5])
 
 
-@pytest.mark.ranks(3, device="cpu")
+@pytest.mark.ranks(3, backends=["local", "mpi", "torch"], device="cpu")
 def test_on_every_backend(comm):
     run_case(comm, 6, trainers=2)
     run_case(comm, 8, trainers=1)
