@@ -194,7 +194,9 @@ class Trainer:
         return timed(plain_copy, tensors(model), self.spare)
 
     def in_publish(self, servers):
-        return [(self.deliver(self.master, servers)[0], self.copy(self.master)) for _ in range(ROUNDS)]
+        return [
+            (self.deliver(self.master, servers)[0], self.copy(self.master)) for _ in range(ROUNDS)
+        ]
 
     def with_one_server(self):
         self.reshard(self.master)

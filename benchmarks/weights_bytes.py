@@ -73,7 +73,9 @@ def main():
     parser.add_argument("--tiny", action="store_true", help="a small model with random weights")
     args = parser.parse_args()
     whole, rows = measure(args.tiny)
-    print(f"| rate | changed | commlib, MiB | times fewer than the whole | than {NAMES[1]} ", end="")
+    print(
+        f"| rate | changed | commlib, MiB | times fewer than the whole | than {NAMES[1]} ", end=""
+    )
     print(f"| than {NAMES[2]} |\n{'|---' * 6}|")
     for rate, share, sent, *peers in rows:
         ratios = " | ".join(f"{size / sent:.2f}" for size in (whole, *peers))

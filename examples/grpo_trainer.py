@@ -41,11 +41,17 @@ def report(step, seconds, fresh):
 def loss_of(model, comm, batches):
     """Each answer counts by how much better it is than the others to the same sum."""
     rewards, tokens, old = (
-        torch.cat([batch[key] for _, batch in batches]) for key in ("rewards", "tokens", "log_probs")
+        torch.cat([batch[key] for _, batch in batches])
+        for key in ("rewards", "tokens", "log_probs")
     )
     advantages = (rewards - rewards.mean(1, True)) / (rewards.std(1, keepdim=True) + 1e-4)
     own = slice(comm.rank, None, comm.world_size)
-    tokens, old, advantages, length = tokens[own], old[own], advantages.view(-1, 1)[own], old.size(1)
+    tokens, old, advantages, length = (
+        tokens[own],
+        old[own],
+        advantages.view(-1, 1)[own],
+        old.size(1),
+    )
     logits = model(tokens[:, :-1], logits_to_keep=length, use_cache=False).logits
     new = logits.log_softmax(-1).gather(-1, tokens[:, -length:, None])[..., 0]
     ratio = (new - old).exp()  # which corrects for answers from older weights

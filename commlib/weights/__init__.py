@@ -4,8 +4,8 @@ A publisher copies its shards into one of three snapshots, and answers requests 
 its own. A subscriber does the rest, also in the background: it *leases* a version, plans with
 `reshard`'s planner, pulls the chunks that it wants, and checks them. `update` then only copies.
 
-    publisher -> snapshots      serving <-messages-> following      staging -> subscriber
-                 scheduler                           plans, pulling  streams    targets
+    publisher: sources -> snapshots -> links, which serving admits and the scheduler leases to
+    subscriber: following -> plans -> pulling -> staging or streams -> targets
 """
 
 from commlib.weights.publisher import Publisher

@@ -15,15 +15,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from commlib.communicator import Communicator
-from commlib.errors import (
-    BackendUnavailable,
-    CommError,
-    CommTimeout,
-    ConfigError,
-    MismatchError,
-    PeerError,
-    ProtocolError,
-)
+from commlib.errors import CommError, CommTimeout, MismatchError, PeerError
 from commlib.reshard import reports
 from commlib.reshard.claims import Claim
 from commlib.weights import jobs, messages, plans, streams
@@ -192,9 +184,7 @@ class Follower:
     def _try_link(self) -> None:
         try:
             both = self._connect()
-        except CommTimeout:
-            return
-        except (ConfigError, ProtocolError, BackendUnavailable) as error:
+        except CommError as error:  # if this job itself has failed, its next collective says so
             return self._rest_after(error)
         try:
             self._follow(_Link(both))
@@ -212,13 +202,15 @@ class Follower:
             both.abort(f"the subscriber {self._hello.name} left: {error}")
             with suppress(CommError):
                 both.close(timeout=jobs.CLOSE_SECONDS)
-            if not isinstance(error, PeerError | CommTimeout):
-                self._rest_after(error)
+            self._rest_after(error)
 
     def _rest_after(self, error: Exception) -> None:
-        self._set_problem(Problem(jobs.fault_of(error)))
+        """A publisher that is gone or silent is no reason for `update` to raise."""
+        is_lost = isinstance(error, PeerError | CommTimeout)
+        self._set_problem(None if is_lost else Problem(jobs.fault_of(error)))
         with self.changed:
-            self.changed.wait_for(lambda: self._is_closing, _RETRY_SECONDS)
+            seconds = _PAUSE_SECONDS if is_lost else _RETRY_SECONDS
+            self.changed.wait_for(lambda: self._is_closing, seconds)
 
     def _check_open(self) -> None:
         if self._is_closing:
@@ -265,8 +257,8 @@ class Follower:
             at_least = None if stream is None else stream.at_least
             waits = stream is None or at_least is not None
             ask = Next(base, is_wanted, waits, after, at_least, link.layout)
-            link.both.isend(encode(ask), 0, tag=messages.LEASES)
-            answer = link.both.irecv(0, tag=messages.LEASES).wait(self._patience)
+            link.both.isend(encode(ask), 0, tag=messages.REQUESTS)
+            answer = link.both.irecv(0, tag=messages.ANSWERS).wait(self._patience)
             if (offer := decode(answer, Offer | None)) is not None:
                 return offer  # type: ignore[no-any-return]
             if stream is not None and is_wanted and not waits:
@@ -337,7 +329,7 @@ class Follower:
                 goal.arrivals.end(failure)
             self.changed.notify_all()
         if link.is_first and refusal not in (None, link.refusal):
-            link.both.isend(encode(Refusal(str(failure))), 0, tag=messages.LEASES)
+            link.both.isend(encode(Refusal(str(failure))), 0, tag=messages.REQUESTS)
         link.refusal = refusal or ""
 
     def _pull(self, link: _Link, offer: Offer, goal: Goal, number: int) -> None:

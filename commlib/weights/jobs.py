@@ -19,6 +19,7 @@ from commlib.start.opening import opening_of
 
 LOG = logging.getLogger("commlib")
 CLOSE_SECONDS = 5.0  # for the other job to take the last messages
+_LEAST_JOIN_SECONDS = 10.0  # even where a short timeout is meant to find silent peers soon
 
 Fault = tuple[str, str]  # an error's class and text
 
@@ -94,7 +95,8 @@ def link_options(comm: Communicator, options: dict[str, Any]) -> tuple[dict[str,
     plain = {key: value for key, value in options.items() if key != "config"}
     config = options.get("config")
     settings = opening_of(comm).settings if config is None else resolve(config, {})
-    return options, amended(settings, plain).timeout
+    timeout = amended(settings, plain).timeout
+    return options | {"timeout": max(timeout, _LEAST_JOIN_SECONDS)}, timeout
 
 
 def private_copy(comm: Communicator, name: str) -> Communicator:

@@ -2,15 +2,18 @@
 
 The subscriber asks, and the publisher answers. Its ranks come first on the link.
 
-| tag      | from the subscriber's        | to the publisher's | answer                       |
-|----------|------------------------------|--------------------|------------------------------|
-| LEASES   | first rank: Next, Refusal    | rank 0             | an Offer or None, for a Next |
-| LEASES   | every rank: Busy             | rank 0             |                              |
-| REQUESTS | first rank: Hello, Applied   | every rank         |                              |
-| REQUESTS | every rank: Batches          | every rank         |                              |
-| REQUESTS | every rank: Ask              | every rank         | an Answer, under ANSWERS     |
-| REQUESTS | every rank: Fetch            | every rank         | arrays, under WHOLES         |
-| MAIL     | every rank: `send`'s message | rank 0             |                              |
+| from the subscriber's      | to the publisher's | answer                          |
+|----------------------------|--------------------|---------------------------------|
+| first rank: Hello, Applied | every rank         |                                 |
+| first rank: Next           | rank 0             | an Offer or None, under ANSWERS |
+| first rank: Refusal        | rank 0             |                                 |
+| every rank: Busy           | rank 0             |                                 |
+| every rank: Batches        | every rank         |                                 |
+| every rank: Ask            | every rank         | an Answer, under ANSWERS        |
+| every rank: Fetch          | every rank         | arrays, under WHOLES            |
+
+All of those go under REQUESTS. What the caller sends goes under MAIL, and the subscriber's ranks
+talk to each other under VOTES.
 """
 
 from __future__ import annotations
@@ -26,7 +29,7 @@ from commlib.errors import ProtocolError
 from commlib.reshard import runs
 from commlib.reshard.claims import Piece
 
-LEASES, REQUESTS, ANSWERS, WHOLES, MAIL, VOTES = range(6)
+REQUESTS, ANSWERS, WHOLES, MAIL, VOTES = range(5)
 HEARTBEAT = 0.25  # seconds, the longest that a healthy side of a link stays silent
 
 Mark = tuple[bytes, int]  # a publisher's identity, and one of its versions

@@ -26,7 +26,7 @@ from commlib.reshard.transfer import MOST_PIECES
 from commlib.weights.catalog import Catalog
 from commlib.weights.messages import bytes_in, encode
 
-CHUNK_BYTES, BATCH_BYTES = 2 << 20, 4 << 20
+CHUNK_BYTES, BATCH_BYTES = 2 << 20, 16 << 20
 _SMALL_BYTES = 64 << 10  # pieces of up to this size share chunks
 _ALIGNMENT = 64
 STRICT_ADVICE = "Pass strict=False on every rank if that is meant"
@@ -63,7 +63,7 @@ class Batch:
     source: int
     chunks: list[Chunk] = field(default_factory=list)
     number: int = 0
-    nbytes: int = 0
+    cost: int = 0
     pieces: int = 0
     shared: dict[str, Chunk] = field(default_factory=dict)  # the chunk for small pieces, by dtype
 
@@ -76,7 +76,12 @@ class Batch:
         chunk.ends.append(size + (chunk.ends[-1] if chunk.ends else 0))
         chunk.sources.append(source)
         chunk.targets.append(target)
-        self.nbytes, self.pieces = self.nbytes + size, self.pieces + 1
+        self.cost, self.pieces = self.cost + _cost(source, size), self.pieces + 1
+
+
+def _cost(piece: Piece, size: int) -> int:
+    """Pieces that must be packed count more, as the publisher holds them until they are sent."""
+    return size * (4 if piece.is_staged else 1)
 
 
 class _Share(msgspec.Struct, array_like=True):
@@ -214,7 +219,7 @@ def _batched(moves: list[_Move], claims: list[Claim], most: int, span: float) ->
         if is_large or total + size > span:
             started, total = {}, 0
         batch = started.get(rank)
-        if batch is None or batch.nbytes + size > most or batch.pieces == MOST_PIECES:
+        if batch is None or batch.cost + _cost(source, size) > most or batch.pieces == MOST_PIECES:
             batches.append(batch := Batch(rank))
             started[rank] = batch
         batch.add(source, target, size)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from functools import partial
-from time import monotonic
-from types import TracebackType
 from typing import Any, Self
 
 from commlib.communicator import Communicator
@@ -16,8 +14,10 @@ from commlib.runtime.view import integer
 from commlib.weights import deltas as encoding
 from commlib.weights import jobs, sources
 from commlib.weights.host import Copier
+from commlib.weights.links import Shared, Unreadable
 from commlib.weights.messages import Offer, decode, encode
-from commlib.weights.serving import Server, SubscriberInfo, Unreadable
+from commlib.weights.serving import Server, SubscriberInfo
+from commlib.weights.snapshots import Snapshots
 from commlib.weights.sources import Layout, Sources
 
 
@@ -59,8 +59,9 @@ class Publisher:
         self._layout: Layout | None = None  # on rank 0
         self._version: int | None = None
         self._is_closed = False
-        self._server = Server(self._private, listener, feed, bool(deltas), timeout)
-        self._dependants[self] = lambda error, deadline: self._close(False)
+        self._shared = Shared(feed, Snapshots(bool(deltas)), timeout)
+        self._server = Server(self._private, listener, self._shared)
+        self._dependants[self] = lambda error, deadline: self.close()
 
     def publish(self, obj: Any, *, version: int | None = None, check: bool = True) -> int:
         """Copies this rank's shards to the host, and gives their version.
@@ -79,7 +80,8 @@ class Publisher:
 
         def copy() -> tuple[list[int], list[tuple[str, bytes]]]:
             copier = Copier(parts, False, comm, self._private)
-            snapshot = server.snapshots.take(slot, number, self._sources.claims, parts, copier)
+            claims = self._sources.claims
+            snapshot = self._shared.snapshots.take(slot, number, claims, parts, copier)
             hashes = [
                 0 if piece.dtype == SCALAR else encoding.hash_of(snapshot.values(piece))
                 for piece in self._compared
@@ -96,7 +98,7 @@ class Publisher:
             server.commit(None)
             raise
         self._version = number
-        server.forget_those_who_left()
+        server.forget_those_who_left(number)
         return int(number)
 
     def _next_version(self, given: Any) -> int:
@@ -116,8 +118,7 @@ class Publisher:
         if is_new:
             self._layout = Layout([new or own for new, own in zip(news, known)], all(checks))
         assert self._layout is not None
-        with self._server.changed:
-            slot = self._server.scheduler.claim(monotonic())
+        slot = self._server.claim()
         return [
             (version, slot, encode(self._layout.compared(rank)) if is_new else None)
             for rank in range(len(openings))
@@ -128,14 +129,14 @@ class Publisher:
         layout, (hashes, scalars) = self._layout, zip(*reports)
         assert layout is not None
         layout.comparisons.judge(dict(enumerate(hashes)))
-        mark = self._server.feed, version
+        mark = self._shared.feed, version
         self._server.commit(Offer(mark, layout.digest, layout.catalog, *sources.merged(scalars)))
         return [None] * len(reports)
 
     def wait(self, subscribers: int = 1, *, timeout: float | None = None) -> None:
         """Waits until this many subscribers have applied the newest version."""
         self._check_open()
-        server, seconds = self._server, self._comm._view.seconds(timeout)
+        server, shared, seconds = self._server, self._shared, self._comm._view.seconds(timeout)
 
         def count() -> int:
             if (number := integer(subscribers, "subscribers")) < 0:
@@ -145,12 +146,12 @@ class Publisher:
             return number
 
         def ready() -> list[bytes]:
-            return [who for who, version in server.applied.items() if version == self._version]
+            return [who for who, version in shared.applied.items() if version == self._version]
 
         def judge(counts: list[int]) -> list[list[bytes]]:
             wanted = jobs.same(counts, "subscribers")
-            with server.changed:
-                server.changed.wait_for(
+            with shared.changed:
+                shared.changed.wait_for(
                     lambda: len(ready()) >= wanted or server.failure, jobs.bounded(seconds)
                 )
                 if len(found := ready()) >= wanted:
@@ -164,8 +165,8 @@ class Publisher:
 
         patience = seconds + self._comm._view.seconds(None)
         found = jobs.agree(self._comm, "wait", count, judge, patience)
-        with server.changed:  # so that `subscribers` agrees, on a rank that has not heard yet
-            server.applied.update(dict.fromkeys(found, self._version))
+        with shared.changed:  # so that `subscribers` agrees, on a rank that has not heard yet
+            shared.applied.update(dict.fromkeys(found, self._version))
 
     def subscribers(self) -> list[SubscriberInfo]:
         """Lists each subscriber's `name`, applied `version`, and `bytes_sent` by this rank."""
@@ -176,20 +177,20 @@ class Publisher:
         self._check_open()
         if self._comm.rank:
             raise UsageError(f"subscribers' messages go to rank 0, not to rank {self._comm.rank}")
-        server, seconds = self._server, self._comm._view.seconds(timeout)
-        with server.changed:
-            server.changed.wait_for(
-                lambda: server.mail or server.failure or self._is_closed, jobs.bounded(seconds)
+        server, shared, seconds = self._server, self._shared, self._comm._view.seconds(timeout)
+        with shared.changed:
+            shared.changed.wait_for(
+                lambda: shared.mail or server.failure or self._is_closed, jobs.bounded(seconds)
             )
-            if not server.mail:
+            if not shared.mail:
                 self._check_open()
                 raise server.failure or CommTimeout(
                     f"recv timed out after {seconds:g} s, with {len(server.subscribers())} "
                     "subscribers connected. The publisher still works."
                 )
-            link, message = server.mail.popleft()
+            link, message = shared.mail.popleft()
             link.unread -= 1
-            server.changed.notify_all()
+            shared.changed.notify_all()
         if isinstance(message, Unreadable):
             raise type(message.error)(f"a message from {link.name} is lost: {message.error}")
         return link.name, message
@@ -200,26 +201,18 @@ class Publisher:
 
     def close(self) -> None:
         """Frees the port and the snapshots. A version that is still on its way does not arrive."""
-        self._close(True)
-
-    def _close(self, is_collective: bool) -> None:
-        with self._server.changed:
+        with self._shared.changed:
             was_closed, self._is_closed = self._is_closed, True
-            self._server.changed.notify_all()
+            self._shared.changed.notify_all()
         if not was_closed:
             self._dependants.pop(self, None)
-            self._server.close(is_collective)
+            self._server.close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        self._close(error is None)
+    def __exit__(self, *raised: object) -> None:
+        self.close()
 
     def __repr__(self) -> str:
         state = ", closed" * self._is_closed

@@ -22,7 +22,7 @@ from commlib.weights.jobs import LOG
 from commlib.weights.messages import HEARTBEAT, Answer, Ask, Busy, Fetch, decode, encode
 from commlib.weights.plans import Batch, Chunk, Pulls
 
-_MOST_ASKS, _MOST_FETCHES = 6, 3
+_MOST_ASKS, _MOST_FETCHES = 3, 3
 
 
 class Sink(Protocol):
@@ -110,7 +110,7 @@ class Pull:
     def _report(self) -> None:
         if (now := monotonic()) - self._reported > HEARTBEAT:
             self._reported = now
-            self._both.isend(encode(Busy()), 0, tag=messages.LEASES)
+            self._both.isend(encode(Busy()), 0, tag=messages.REQUESTS)
 
     def _take(self, batch: Batch, answer: list[tuple[int, bytes | None]]) -> None:
         numbers, landing = [], []

@@ -62,7 +62,8 @@ class Sources:
                 raise UnsupportedType(f"obj{claim.path} cannot be cast: {reason}")
         is_kept = host_framework(claim) == framework_of(claim)
         framework = claim.framework if is_kept else f"numpy {np.__version__}"
-        return msgspec.structs.replace(claim, dtype=dtype, framework=framework, on_gpu=False)
+        facts = {"dtype": dtype, "framework": framework, "on_gpu": False, "is_dense": True}
+        return msgspec.structs.replace(claim, **facts)
 
 
 def scalars_in(parts: list[Local]) -> list[tuple[str, bytes]]:

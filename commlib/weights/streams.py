@@ -23,8 +23,8 @@ from commlib.weights.plans import Batch, Chunk, Pulls, whole_bytes
 from commlib.weights.pulling import BrokenOff
 from commlib.weights.staging import typed
 
-SPAN_BYTES = 8 << 20
-_SPARE_BYTES = 24 << 20  # of arrays that are arriving or waiting, beside the largest
+SPAN_BYTES = 12 << 20
+_SPARE_BYTES = 32 << 20  # of arrays that are arriving or waiting, beside the largest
 
 
 def whole_claims(catalog: Catalog) -> list[Claim]:
@@ -39,7 +39,7 @@ def whole_claims(catalog: Catalog) -> list[Claim]:
             claim = Claim(source.path, 0, len(claims), source.shape, source.dtype, [])
             claim.cuts, claim.framework = [runs.whole(source.shape)], source.framework
             claim.tie = family[0].path if len(family) > 1 else None
-            claim.is_repeat = source is not family[0]
+            claim.is_repeat, claim.is_dense = source is not family[0], True
             claims.append(claim)
     return claims
 

@@ -99,7 +99,7 @@ class Subscriber:
         chosen, identity, self._has_out = jobs.agree(comm, "Subscriber", check, judge)
         self.name: str = chosen
         options, timeout = jobs.link_options(comm, options)
-        self._dependants = comm._dependants()
+        self._timeout, self._dependants = timeout, comm._dependants()
         self._private = private = jobs.private_copy(comm, "Subscriber")
         connect = partial(private.connect, address, secret=secret, **options)
         hello, terms = Hello(chosen, identity), Terms(bool(cast), strict)
@@ -350,7 +350,7 @@ class Subscriber:
         if (link := self._follower.link) is None:
             raise PeerError(f"the message was not sent, as no publisher is at {self._address}")
         try:
-            link.both.send(obj, 0, tag=messages.MAIL)
+            link.both.send(obj, 0, tag=messages.MAIL, timeout=self._timeout)
         except UsageError:
             if self._follower.link is link:
                 raise

@@ -266,13 +266,13 @@ def test_messages_keep_their_order_past_a_full_queue_and_a_close(feed, jobs):
     publisher, subscriber = feed
     with pytest.raises(CommTimeout, match="1 subscribers connected"):
         publisher.recv(timeout=0)
-    for number in range(100):
+    for number in range(300):
         subscriber.send({"number": number, "tokens": torch.full((5,), number)})
     step(publisher, subscriber, model(1))
     subscriber.close()
     until(lambda: not publisher.subscribers())
     publisher.wait(timeout=0)
-    for number in range(100):
+    for number in range(300):
         name, message = publisher.recv()
         assert (name, message["number"], message["tokens"][0]) == ("one", number, number)
 
