@@ -16,6 +16,7 @@ import re
 import signal
 import subprocess
 import time
+import zlib
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
@@ -74,7 +75,7 @@ def plain_copy(sources, targets):
 
 
 def checksum(model):
-    return [int(each.bfloat16().view(torch.int16).sum()) for each in tensors(model)]
+    return [zlib.crc32(each.bfloat16().view(torch.int16).numpy()) for each in tensors(model)]
 
 
 class Server:
@@ -89,6 +90,9 @@ class Server:
         self.grown = start_watching_memory()
         out = self.model if has_out else None
         self.subscriber = weights.Subscriber(self.comm, address, out=out, **OPTIONS)
+
+    def use_state_dict(self):
+        self.subscriber.out = self.model.state_dict()
 
     def unsubscribe(self):
         self.subscriber.close()
@@ -198,6 +202,12 @@ class Trainer:
             (self.deliver(self.master, servers)[0], self.copy(self.master)) for _ in range(ROUNDS)
         ]
 
+    def in_update(self):
+        for _ in range(ROUNDS):
+            version = self.publisher.publish(self.master)
+            time.sleep(0.4)  # for the server to receive it
+            yield self.first("update", version), self.first("copy")
+
     def with_one_server(self):
         self.reshard(self.master)
         with self.feed(self.master, 1):
@@ -210,12 +220,10 @@ class Trainer:
                     assert self.first("checksum") == checksum(self.master)
                     pairs.append((own, self.reshard(self.master)))
             yield "from `publish` to applied, 1 Gbit/s", "`reshard`", 1 / 4, pairs
-            memory, pairs = self.first("memory"), []
-            for _ in range(ROUNDS):
-                version = self.publisher.publish(self.master)
-                time.sleep(0.3)  # for the server to receive it
-                pairs.append((self.first("update", version), self.first("copy")))
-            yield "in `update`", "a copy", 1.2, pairs
+            memory = self.first("memory")
+            yield "in `update`, into a module", "a copy", 1.2, list(self.in_update())
+            self.first("use_state_dict")
+            yield "in `update`, into its state dict", "a copy", 1.2, list(self.in_update())
         print(f"A subscriber grew by {memory / self.size:.2f} copies of its weights.")
 
     def flip(self):

@@ -2,7 +2,7 @@
 
 python benchmarks/weights_bytes.py [--plot docs/weights.png]
 
-The feed's figure is all that its link carried, with hashes and headers. The others are bare data.
+The feed's figure is its `bytes_sent`, which includes the hashes. The others are bare data.
 """
 
 import argparse

@@ -79,6 +79,7 @@ class Link:
         self._shared, self._both = shared, both
         self.name, self.identity = "", b""
         self.unread = 0
+        self._answered = self._offered = 0  # bytes, which two threads count
         self.has_ended = False
         self._batches: dict[int, list[list[Wanted]]] = {}  # by the subscriber's rank
         self._sends: deque[Request] = deque()
@@ -86,7 +87,7 @@ class Link:
         self.thread = jobs.start("serve", self._run)
 
     def bytes_sent(self) -> int:
-        return self._both.stats().bytes_sent
+        return self._answered + self._offered
 
     def end(self, reason: str) -> None:
         self._both.abort(reason)
@@ -168,12 +169,14 @@ class Link:
         match decode(data, _Request):
             case Ask(version, batch, bases):
                 answer = shared.snapshots.answer(version, self._batches[rank][batch], bases)
-                both.isend(encode(answer), rank, tag=ANSWERS)
+                self._answered += len(data := encode(answer))
+                both.isend(data, rank, tag=ANSWERS)
             case Fetch(version, batch, numbers):
                 if len(self._sends) == _MOST_SENDS:
                     self._sends.popleft().wait()
                 chunks = [self._batches[rank][batch][number] for number in numbers]
                 wholes = shared.snapshots.wholes(version, chunks)
+                self._answered += sum([each.nbytes for each in wholes])
                 self._sends.append(both.isend(wholes, rank, tag=WHOLES))
             case Batches(layout, batches):
                 wanted = partial(Wanted, layout)
@@ -222,5 +225,7 @@ class Link:
         return msgspec.structs.replace(offer, catalog=b"") if offer.layout == layout else offer
 
     def send_offer(self, offer: Offer | None) -> None:
+        data = encode(offer)
+        self._offered += 0 if offer is None else len(data)  # a heartbeat does not count
         with suppress(CommError):
-            self._both.isend(encode(offer), self._both.remote_ranks[0], tag=ANSWERS)
+            self._both.isend(data, self._both.remote_ranks[0], tag=ANSWERS)

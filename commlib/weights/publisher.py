@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any, Self
 
 from commlib.communicator import Communicator
@@ -71,6 +70,7 @@ class Publisher:
         """
         self._check_open()
         comm, server, parts = self._comm, self._server, list[Local]()
+        offer: Offer | None = None  # on rank 0
 
         def describe() -> tuple[int, bool, bytes | None]:
             number = self._next_version(version)
@@ -88,17 +88,23 @@ class Publisher:
             ]
             return hashes, sources.scalars_in(parts)
 
+        def judge(reports: list[Any]) -> list[None]:
+            nonlocal offer
+            offer = self._offer_of(number, reports)
+            return [None] * len(reports)
+
         try:
             number, slot, compared = jobs.agree(comm, "publish", describe, self._begin)
             self._told = self._sources.described
             if compared is not None:
                 self._compared = decode(compared, list[Piece])
-            jobs.agree(comm, "publish", copy, partial(self._finish, number))
+            jobs.agree(comm, "publish", copy, judge)
         except BaseException:
             server.commit(None)
             raise
         self._version = number
         server.forget_those_who_left(number)
+        server.commit(offer)  # last, as the threads that it wakes would slow this one
         return int(number)
 
     def _next_version(self, given: Any) -> int:
@@ -124,14 +130,13 @@ class Publisher:
             for rank in range(len(openings))
         ]
 
-    def _finish(self, version: int, reports: list[Any]) -> list[None]:
-        """Runs on rank 0, once every rank has made its copy."""
+    def _offer_of(self, version: int, reports: list[Any]) -> Offer:
+        """Runs on rank 0, once every rank has made its copy. Raises if replicas differ."""
         layout, (hashes, scalars) = self._layout, zip(*reports)
         assert layout is not None
         layout.comparisons.judge(dict(enumerate(hashes)))
         mark = self._shared.feed, version
-        self._server.commit(Offer(mark, layout.digest, layout.catalog, *sources.merged(scalars)))
-        return [None] * len(reports)
+        return Offer(mark, layout.digest, layout.catalog, *sources.merged(scalars))
 
     def wait(self, subscribers: int = 1, *, timeout: float | None = None) -> None:
         """Waits until this many subscribers have applied the newest version."""

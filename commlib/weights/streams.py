@@ -63,7 +63,7 @@ class Arrivals:
         self._error: CommError | None = None
         self._ready: deque[tuple[Claim, Array | None]] = deque()
         self._filling: dict[int, Array] = {}  # by claim
-        self._held = 0  # bytes, of the arrays that the caller has not gone past
+        self._held: dict[int, int] = {}  # the bytes of the arrays that the caller is not past
         self._is_starved = False  # whether the caller waits for an array
 
     def begin(self, offer: Offer, pulls: Pulls) -> None:
@@ -72,7 +72,6 @@ class Arrivals:
         for chunk in pulls.chunks:
             for piece in chunk.targets:
                 self._lacking[piece.number] += 1
-        self._most = max(map(whole_bytes, pulls.claims), default=0) + _SPARE_BYTES
         self.pulls, self.offer = pulls, offer
         self._pass_on()
 
@@ -93,11 +92,12 @@ class Arrivals:
 
     def admits(self, batch: Batch, is_idle: bool) -> bool:
         numbers = {piece.number for chunk in batch.chunks for piece in chunk.targets}
-        more = sum([whole_bytes(self._claims[n]) for n in numbers - self._filling.keys()])
+        more = [whole_bytes(self._claims[number]) for number in numbers - self._filling.keys()]
 
         def has_room() -> bool:
             is_stuck = is_idle and self._is_starved and not self._ready
-            return not more or self._held + more <= self._most or is_stuck or self.is_over
+            sizes = [*self._held.values(), *more]
+            return not more or sum(sizes) - max(sizes) <= _SPARE_BYTES or is_stuck or self.is_over
 
         with self._changed:
             found = self._changed.wait_for(has_room, HEARTBEAT if is_idle else 0)
@@ -110,7 +110,7 @@ class Arrivals:
             claim = self._claims[number]
             self._filling[number] = allocate(claim.shape, dtype_named(claim.dtype), True)
             with self._changed:
-                self._held += whole_bytes(claim)
+                self._held[number] = whole_bytes(claim)
         return self._filling[number]
 
     def _place(self, chunk: Chunk) -> Array | None:
@@ -154,11 +154,11 @@ class Arrivals:
     def items(self, seconds: float) -> Iterator[tuple[str, Any]]:
         """Runs in the caller's thread. `seconds` is the longest wait for any one array."""
         assert self.offer is not None
-        value, nbytes = None, 0
+        value, last = None, -1
         while True:
             with self._changed:
                 if not (self._ready and self._ready[0][0].is_repeat):
-                    self._held, nbytes = self._held - nbytes, 0
+                    self._held.pop(last, None)
                 self._is_starved = True
                 self._changed.notify_all()
                 self._changed.wait_for(lambda: self._ready or self.is_over, jobs.bounded(seconds))
@@ -176,7 +176,7 @@ class Arrivals:
             if claim.dtype == SCALAR:
                 value = leaves.unpacked(self.offer.scalars[claim.path])
             elif whole is not None:
-                value, nbytes = _wrapped(whole, claim), whole.nbytes
+                value, last = _wrapped(whole, claim), claim.number
             yield dotted(claim.path), value
             with self._changed:
                 if not (self._ready and self._ready[0][0].is_repeat):

@@ -51,8 +51,8 @@ def staged(subscriber):
 
 def test_only_changes_travel(feed):
     publisher, subscriber = feed
-    assert step(publisher, subscriber, model(1)) < 16_000
-    assert step(publisher, subscriber, model(1)) < 2_000
+    assert 5_000 < step(publisher, subscriber, model(1)) < 16_000
+    assert 0 < step(publisher, subscriber, model(1)) < 200
     assert 700_000 < step(publisher, subscriber, model(2, share=1)) < 810_000
     publisher.wait()
     assert [(each.name, each.version) for each in publisher.subscribers()] == [("one", 3)]
@@ -111,7 +111,7 @@ def test_a_server_that_changes_its_own_weights(feed):
             subscriber.verify()
         assert subscriber.update() == 0 and equal(subscriber.out, model(0))
     subscriber.out["large"][:] = 0
-    assert step(publisher, subscriber, model(1)) < 16_000
+    assert 5_000 < step(publisher, subscriber, model(1)) < 16_000
     for version in (2, 3):  # after which no staged copy has version 1
         publisher.publish(model(version))
         until(lambda: staged(subscriber) == version)  # noqa: B023
