@@ -6,6 +6,7 @@ All ranks are forks of this process, and write what they have seen to memory tha
 """
 
 import ctypes
+import gc
 import itertools
 import mmap
 import os
@@ -16,8 +17,8 @@ import traceback
 from contextlib import suppress
 from random import Random
 
+import ml_dtypes  # noqa: F401 - so that no fork imports it
 import numpy as np
-import torch.distributed  # noqa: F401 - so that no fork imports it
 from feeds import until
 
 sys.path.append(os.path.dirname(os.path.dirname(__file__)))
@@ -26,8 +27,11 @@ from namespaces import ADDRESSES, ip
 
 import commlib
 from commlib import weights
+from commlib.start import registry
 from commlib.weights import plans
 
+registry.installed()["torch"].load()
+gc.freeze()
 plans.CHUNK_BYTES = plans.BATCH_BYTES = 256 << 10  # so that a fault can come in mid-version
 SHAPE, LINK_SECONDS = (600, 1000), 1.5
 BASE = np.random.default_rng(0).integers(0, 2**16, SHAPE, np.uint16)
@@ -96,6 +100,7 @@ class Run:
                 self.pids.append(pid)
                 continue
             try:
+                ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # which ends this rank with its parent
                 if self.hosts:
                     namespace = os.open(f"/run/netns/{self.hosts[is_far]}", os.O_RDONLY)
                     assert ctypes.CDLL(None).setns(namespace, 0) == 0
