@@ -15,9 +15,9 @@ import sys
 import time
 import traceback
 from contextlib import suppress
+from importlib import import_module
 from random import Random
 
-import ml_dtypes  # noqa: F401 - so that no fork imports it
 import numpy as np
 from feeds import until
 
@@ -27,10 +27,10 @@ from namespaces import ADDRESSES, ip
 
 import commlib
 from commlib import weights
-from commlib.start import registry
 from commlib.weights import plans
 
-registry.installed()["torch"].load()
+for name in ("ml_dtypes", "commlib_backends.torch_distributed.gloo"):
+    import_module(name)  # now, so that no fork has to
 gc.freeze()
 plans.CHUNK_BYTES = plans.BATCH_BYTES = 256 << 10  # so that a fault can come in mid-version
 SHAPE, LINK_SECONDS = (600, 1000), 1.5
