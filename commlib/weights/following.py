@@ -21,18 +21,7 @@ from commlib.reshard.claims import Claim
 from commlib.weights import jobs, messages, plans, streams
 from commlib.weights.catalog import Catalog
 from commlib.weights.jobs import LOG, Fault
-from commlib.weights.messages import (
-    HEARTBEAT,
-    Applied,
-    Batches,
-    Hello,
-    Mark,
-    Next,
-    Offer,
-    Refusal,
-    decode,
-    encode,
-)
+from commlib.weights.messages import HEARTBEAT, Applied, Hello, Mark, Offer, decode, encode
 from commlib.weights.plans import Pulls, Terms
 from commlib.weights.pulling import BrokenOff, Pull, Sink
 from commlib.weights.staging import Receipt, Staging
@@ -256,7 +245,7 @@ class Follower:
                 after = base
             at_least = None if stream is None else stream.at_least
             waits = stream is None or at_least is not None
-            ask = Next(base, is_wanted, waits, after, at_least, link.layout)
+            ask = messages.Next(base, is_wanted, waits, after, at_least, link.layout)
             link.both.isend(encode(ask), 0, tag=messages.REQUESTS)
             answer = link.both.irecv(0, tag=messages.ANSWERS).wait(self._patience)
             if (offer := decode(answer, Offer | None)) is not None:
@@ -293,7 +282,9 @@ class Follower:
             else:
                 for rank, batches in link.pulls.by_source.items():
                     listed = [[chunk.sources for chunk in batch.chunks] for batch in batches]
-                    both.isend(encode(Batches(link.layout, listed)), rank, tag=messages.REQUESTS)
+                    both.isend(
+                        encode(messages.Batches(link.layout, listed)), rank, tag=messages.REQUESTS
+                    )
         if not isinstance(link.pulls, Pulls):
             raise MismatchError(str(link.pulls))
         return link.pulls
@@ -329,7 +320,7 @@ class Follower:
                 goal.arrivals.end(failure)
             self.changed.notify_all()
         if link.is_first and refusal not in (None, link.refusal):
-            link.both.isend(encode(Refusal(str(failure))), 0, tag=messages.REQUESTS)
+            link.both.isend(encode(messages.Refusal(str(failure))), 0, tag=messages.REQUESTS)
         link.refusal = refusal or ""
 
     def _pull(self, link: _Link, offer: Offer, goal: Goal, number: int) -> None:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from time import monotonic
-from types import TracebackType
 from typing import Any, NamedTuple, Self
 
 from commlib.communicator import Communicator
@@ -381,13 +380,8 @@ class Subscriber:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        self._close(error is None, error is None)
+    def __exit__(self, kind: object, *raised: object) -> None:
+        self._close(kind is None, kind is None)
 
     def __repr__(self) -> str:
         state = ", closed" * self._is_closed
