@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Reproduces every host figure in docs/performance.md and benchmarks/README.md. Run it on a quiet
-# machine, in an environment with commlib's mpi, torch and plot extras. The run between two network
-# namespaces needs root and MPICH. Arguments go to `commlib bench`, as in --seconds 5.
+# Reproduces every host figure in the docs and in benchmarks/README.md. Run it on a quiet machine,
+# in an environment with commlib's dev extra. The runs between two network
+# namespaces need root and MPICH. Arguments go to `commlib bench`, as in --seconds 5.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 if [[ -z ${VIRTUAL_ENV:-} && -d .venv ]]; then
@@ -31,6 +31,9 @@ for scale in 1 10; do
 done
 python benchmarks/reshard.py --planner
 python benchmarks/elastic.py
+python benchmarks/weights.py
+python benchmarks/weights_bytes.py --plot docs/weights.png
+python benchmarks/weights_growth.py
 for backend in mpi torch; do
     python benchmarks/hosts.py --backend "$backend" "$@" \
         --only '1KiB,64KiB,1MiB,16MiB,tree,all_reduce-*iB' --json "$results/$backend-tcp.json"

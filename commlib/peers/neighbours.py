@@ -31,7 +31,7 @@ class Neighbours:
     def _hang(self, bell: Region) -> None:
         engine = self._engine
         engine.bell = bell
-        engine.nudge = engine.backend.share_host(engine.notify)  # type: ignore[attr-defined]
+        engine.nudge = engine.backend.share_host(engine.notify)
 
     def _open(self) -> str:
         engine = self._engine

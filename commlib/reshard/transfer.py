@@ -61,7 +61,7 @@ def batched(pieces: list[Piece], most_bytes: int) -> list[Batch]:
     direct = [each for each in pieces if not each.is_staged]
     share = min(_bytes_in(direct) // max(len(staged), 1) + PIECE_BYTES, most_bytes)
     batches: list[Batch] = []
-    for one, other in zip_longest(staged, _grouped(direct, share), fillvalue=[]):
+    for one, other in zip_longest(staged, _grouped(direct, share), fillvalue=Batch()):
         batches += [one + other] if _bytes_in(one + other) <= most_bytes else [one, other]
     return batches
 

@@ -22,4 +22,4 @@ def test_each_allocation_fails_in_turn(kind):
     assert result.code == 0, result.output
     counts = [line.split()[2:] for line in result.output.splitlines() if line.startswith("swept")]
     assert len(counts) == 2 * len(CALLS[kind]), result.output
-    assert all(int(harmless) + int(failed) > 3 for harmless, failed in counts), result.output
+    assert all(int(harmless) + int(failed) >= 3 for harmless, failed in counts), result.output

@@ -25,7 +25,7 @@ UNCLAIMED = {
 @pytest.mark.parametrize("kind", UNCLAIMED)
 @pytest.mark.ranks(2, backends=["mpi"], max_buffered_bytes=MIB)
 def test_the_budget_bounds_the_memory_of_unclaimed_messages(comm, kind):
-    count = {"boxes": 300, "tiny": 6000}.get(kind, 8)
+    count = {"boxes": 600, "tiny": 6000}.get(kind, 8)
     with commlib.init("mpi", timeout=60) as beside:
         if comm.rank == 0:
             beside.barrier()
@@ -49,7 +49,7 @@ def test_the_budget_bounds_the_memory_of_unclaimed_messages(comm, kind):
 
 @pytest.mark.ranks(2, backends=HOSTS, max_message_bytes=100_000)
 def test_keys_and_shapes_count_towards_the_limit_on_the_sender(comm):
-    for obj in ({f"{i:0500}": None for i in range(300)}, [[]] * 50_000, [np.ones(0)] * 30_000):
+    for obj in ({f"{i:0500}": None for i in range(300)}, [[]] * 60_000, [np.ones(0)] * 30_000):
         with pytest.raises(commlib.UsageError, match="max_message_bytes"):
             comm.send(obj, 1 - comm.rank)
         with pytest.raises(commlib.CommError, match="max_message_bytes"):

@@ -17,6 +17,7 @@ from commlib import _kernel as kernel
 
 PROCESSES = ["mpi", "torch"]
 SOAK = bool(os.environ.get("SOAK"))
+NO_RECORDER = {"TORCH_FR_BUFFER_SIZE": "0"}  # torch would keep its last 2,000 collectives
 
 
 @commlib.register
@@ -39,7 +40,7 @@ def malloc_bytes():
 
 
 @pytest.mark.parametrize("shared_memory", [True, False])
-@pytest.mark.ranks(2, backends=PROCESSES, deadline=3000 if SOAK else 120)
+@pytest.mark.ranks(2, backends=PROCESSES, deadline=3000 if SOAK else 120, env=NO_RECORDER)
 def test_messages_leak_no_reference_and_no_byte(comm, shared_memory):
     """Anything that one kind of call left behind would show once for each round, or more."""
     import torch
