@@ -131,6 +131,7 @@ def test_a_checkout_that_is_not_installed_is_built_or_says_what_is_missing(tmp_p
     shutil.copytree(jobs.ROOT / "scripts", tmp_path / "scripts")
     install = tmp_path / "scripts" / "gpu_check" / "install.py"
     install.write_text(install.read_text().replace("transformers>=5", "for_examples"))
+    (tmp_path / "scripts" / "torch.py").touch()  # so that the probes are quick
     (tmp_path / "pyproject.toml").write_text(TINY_PROJECT)
     (tmp_path / "commlib").mkdir()
     (tmp_path / "commlib" / "__init__.py").touch()
