@@ -32,6 +32,7 @@ TEST_FILES = (
     "tests/gpu/test_gpu_lifecycle.py",
     "tests/reshard/test_reshard.py",
     "tests/elastic/test_surviving.py",
+    "tests/weights/test_feed_on_gpus.py",
     "tests/test_pipeline_examples.py",
     "tests/test_sequence.py",
     "tests/test_docs.py",
