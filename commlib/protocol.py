@@ -120,7 +120,8 @@ class DeviceLink(Protocol):
 
     Calls enqueue work on `stream`, a raw handle, and may block while a connection is cold.
     If `close` waits for the other members, an optional `leave()` does that waiting first, and
-    returns False if one will never come; the link is then aborted.
+    returns False if one will never come; the link is then aborted. An optional `forsake()` tells
+    the others not to wait for this member, whose process is ending.
     """
 
     def exchange(
