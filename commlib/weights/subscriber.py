@@ -17,7 +17,7 @@ from commlib.errors import CommError, CommTimeout, MismatchError, PeerError, Usa
 from commlib.reshard import reports
 from commlib.start import launch
 from commlib.weights import jobs, messages, targets
-from commlib.weights.following import Follower, Goal, Unmatched
+from commlib.weights.following import Follower, Goal, Problem, Unmatched
 from commlib.weights.jobs import Fault
 from commlib.weights.messages import HEARTBEAT, Hello, Mark, Offer
 from commlib.weights.plans import Pulls, Terms
@@ -33,6 +33,7 @@ class _Vote(NamedTuple):
     at_least: int | None
     is_late: bool
     fault: Fault | None
+    is_refusal: bool  # whether the fault is that a version does not fit
     is_urgent: bool  # whether the fault is a reason to stop waiting
     state: Any
 
@@ -118,6 +119,7 @@ class Subscriber:
         follower, seconds = self._follower, self._comm._view.seconds(timeout)
         end, least = monotonic() + seconds, jobs.checked_version(at_least, "at_least")
         unmatched: Unmatched | None = None
+        has_looked = False  # at whether a refused `out` has been changed since
 
         def state() -> tuple[int, bytes | None]:
             nonlocal unmatched
@@ -130,6 +132,11 @@ class Subscriber:
         while True:
             with self._pinned():
                 votes, own = self._vote("update", least, end, state)
+                if not has_looked and self._digest and any(vote.is_refusal for vote in votes):
+                    has_looked = True
+                    if self._fitting_target() is None:
+                        continue
+                self._raise_urgent(votes, own[0])
                 numbers, outlines = zip(*[vote.state for vote in votes])
                 if unmatched is not None and len(set(outlines)) == 1:
                     self._make_target(unmatched)
@@ -161,22 +168,27 @@ class Subscriber:
     def _vote(
         self, call: str, least: int | None, end: float, state: Callable[[], Any]
     ) -> tuple[list[_Vote], Any]:
-        """Gives every rank's vote, and what this rank saw. Raises a problem that any rank has."""
+        """Gives every rank's vote, and what this rank saw: its problem, and its state."""
         with self._follower.changed:
             problem, own = self._follower.problem, state()
         # A refusal that has been raised before does not end a wait for a later version.
         is_urgent = problem is not None and (
             problem.is_new or least is None or problem.version is None or problem.version >= least
         )
-        vote = least, monotonic() >= end, problem and problem.fault, is_urgent, own
+        is_refusal = problem is not None and problem.version is not None
+        vote = least, monotonic() >= end, problem and problem.fault, is_refusal, is_urgent, own
         votes = [_Vote(*each) for each in self._comm.all_gather(vote, name=call)]
         jobs.same([each.at_least for each in votes], "at_least")
+        return votes, (problem, own)
+
+    @staticmethod
+    def _raise_urgent(votes: list[_Vote], problem: Problem | None) -> None:
+        """Raises a problem that any rank has. `problem` is this rank's own."""
         for each in votes:
             if each.fault is not None and each.is_urgent:
                 if problem is not None:
                     problem.is_new = False
                 raise jobs.error_of(each.fault)
-        return votes, (problem, own)
 
     def _wait(
         self,
@@ -221,18 +233,31 @@ class Subscriber:
         self._made, self._digest = [out], target.digest
         self._follower.aim(claims=target.claims, outline=unmatched.outline)
 
-    def _apply(self, copy: Copy, receipt: Receipt) -> None:
+    def _fitting_target(self, copy: Copy | None = None) -> Target | None:
+        """Gives `out` as it is now, ready to be written from `copy`.
+
+        If the caller has given `out` another layout on any rank, it has the background plan for
+        that layout, and gives None.
+        """
         comm, found = self._comm, list[Target]()
 
         def prepare() -> bool:
             found.append(target := Target(self._made[0] if self._made else self.out, self._walker))
-            target.prepare(copy, comm, self._private)
+            if copy is not None:
+                target.prepare(copy, comm, self._private)
             return target.digest == self._digest
 
         is_alike, target = all(jobs.agree(comm, "update", prepare)), found[0]
-        if not is_alike:  # the caller has given `out` another layout, so this copy does not fit
-            self._digest = target.digest
-            return self._follower.aim(claims=target.claims, outline=self._follower.goal.outline)
+        if is_alike:
+            return target
+        self._digest = target.digest
+        self._follower.aim(claims=target.claims, outline=self._follower.goal.outline)
+        return None
+
+    def _apply(self, copy: Copy, receipt: Receipt) -> None:
+        comm = self._comm
+        if (target := self._fitting_target(copy)) is None:
+            return
         self.version, self._is_intact = None, False
         try:
             target.write()
@@ -283,6 +308,7 @@ class Subscriber:
         try:
             while True:
                 votes, own = self._vote("stream", least, end, state)
+                self._raise_urgent(votes, own[0])
                 if all(vote.state[0] for vote in votes):
                     break
                 if any(vote.state[1] for vote in votes):

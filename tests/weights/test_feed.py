@@ -205,6 +205,18 @@ def test_a_layout_that_changes_works_where_it_fits_and_is_refused_by_name_otherw
     step(publisher, subscriber, model(3))
 
 
+@pytest.mark.parametrize("is_refused_first", [False, True])
+@pytest.mark.parametrize("last", [np.ones(3, np.uint16), np.ones(100_000, np.float32)])
+def test_a_server_that_changes_out_to_fit_a_new_layout(feed, last, is_refused_first):
+    publisher, subscriber = feed
+    publisher.publish(tree := model(1) | {"last": last})
+    if is_refused_first:
+        with pytest.raises(MismatchError, match=r'\["last"\]'):
+            subscriber.update(at_least=1)
+    subscriber.out["last"] = np.zeros_like(last)
+    assert subscriber.update(at_least=1) == 1 and equal(subscriber.out, tree)
+
+
 def test_strict_and_leaves_that_cannot_travel(jobs):
     publisher, tree = jobs.publisher(), {"w": np.ones(3), "extra": np.ones(2), "odd": object()}
     publisher.publish(tree)
