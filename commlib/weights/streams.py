@@ -84,6 +84,13 @@ class Arrivals:
                     self._ready.clear()
                 self._changed.notify_all()
 
+    def abandon(self, error: CommError) -> None:
+        """Ends the stream for its reader too, even if all of its arrays have arrived."""
+        with self._changed:
+            self.end(error)
+            self._error = self._error or error
+            self._ready.clear()
+
     def base(self, chunk: Chunk) -> None:
         return None
 

@@ -300,7 +300,9 @@ class Subscriber:
             raise UsageError("stream needs a subscriber with no out=. This one has update")
         seconds = self._comm._view.seconds(timeout)
         end, least = monotonic() + seconds, jobs.checked_version(at_least, "at_least")
-        arrivals = self._ask_for_stream(least)
+        # If some rank did not read the last stream to its end, that version is wanted again.
+        is_whole = all(self._comm.all_gather(self._streamed is not None, name="stream"))
+        arrivals = self._ask_for_stream(least, self._streamed if is_whole else None)
 
         def state() -> tuple[bool, bool]:
             return arrivals.offer is not None, arrivals.is_over
@@ -323,15 +325,15 @@ class Subscriber:
             arrivals.end()
             raise
         self.version, self._streamed = arrivals.offer.mark[1], None
-        close = partial(arrivals.end, UsageError("the stream was closed before its end"))
+        close = partial(self._abandon, arrivals, "the stream was closed before its end")
         return Stream(self.version, self._read(arrivals, arrivals.offer.mark, seconds), close)
 
-    def _ask_for_stream(self, least: int | None) -> Arrivals:
+    def _ask_for_stream(self, least: int | None, after: Mark | None = None) -> Arrivals:
         self._end_stream("another stream has begun")
         follower = self._follower
         arrivals = Arrivals(least, follower.changed)
         with follower.changed:
-            follower.aim(arrivals=arrivals, after=self._streamed if least is None else None)
+            follower.aim(arrivals=arrivals, after=after if least is None else None)
             if least is None and follower.link is None:
                 arrivals.end()
         return arrivals
@@ -341,15 +343,20 @@ class Subscriber:
             yield from arrivals.items(seconds)
         except BaseException as error:
             arrivals.end(error if isinstance(error, CommError) else None)
-            if self._follower.goal.arrivals is arrivals:
-                self.version = None
+            self._abandon(arrivals, "the stream broke off")
             raise
         self._streamed = mark
         self._follower.report(mark)
 
     def _end_stream(self, why: str) -> None:
         if (arrivals := self._follower.goal.arrivals) is not None:
-            arrivals.end(UsageError(f"this stream has ended, as {why}"))
+            self._abandon(arrivals, f"this stream has ended, as {why}")
+
+    def _abandon(self, arrivals: Arrivals, why: str) -> None:
+        """Ends a stream. Unless it was read to its end, the loader holds no whole version."""
+        arrivals.abandon(UsageError(why))
+        if self._follower.goal.arrivals is arrivals and self._streamed is None:
+            self.version = None
 
     def verify(self) -> None:
         """Raises MismatchError, naming the path, unless `out` holds exactly its version."""

@@ -309,6 +309,23 @@ def test_a_stream_gives_whole_arrays_by_dotted_names(jobs):
         subscriber.stream(at_least=2, timeout=0.05)
 
 
+@pytest.mark.parametrize("ending", ["close", "another stream", "close the subscriber"])
+def test_an_abandoned_stream_gives_no_more_and_is_no_version(jobs, ending):
+    publisher = jobs.publisher()
+    subscriber = jobs.subscriber(publisher)
+    assert equal(dict(subscriber.stream(at_least=publisher.publish(model(0)))), model(0))
+    stream = subscriber.stream(at_least=publisher.publish(model(1)))
+    next(stream)
+    until(lambda: subscriber._follower.goal.arrivals.is_over)
+    if ending == "another stream":
+        assert equal(dict(subscriber.stream(at_least=publisher.publish(model(2)))), model(2))
+    else:
+        (stream if ending == "close" else subscriber).close()
+    with pytest.raises(UsageError, match=r"closed|another stream"):
+        next(stream)
+    assert subscriber.version == (2 if ending == "another stream" else None)
+
+
 def large(version, count=24):
     return {f"w{n}": np.full(4 * MIB, version + n, np.uint8) for n in range(count)}
 

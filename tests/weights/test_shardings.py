@@ -309,3 +309,23 @@ def test_between_jax_shardings(comm):
                 arrays.append(subscriber.out["w"])
         assert all(np.array_equal(each, whole + n) for n, each in enumerate(arrays))
         assert arrays[1].sharding == columns
+
+
+@pytest.mark.ranks(3, backends=["mpi"], device="cpu")
+def test_a_stream_that_one_rank_abandons_comes_again(comm):
+    with two_jobs(comm, 1) as (own, publisher, address):
+        if publisher is not None:
+            publisher.publish({"a": np.ones(3), "b": np.ones(3)})
+            comm.barrier()
+            return
+        with weights.Subscriber(own, address) as subscriber:
+            stream = subscriber.stream(at_least=0)
+            next(stream)
+            if own.rank == 0:
+                list(stream)
+            own.barrier()
+            stream.close()
+            assert subscriber.version == [0, None][own.rank]
+            assert list(dict(subscriber.stream())) == ["a", "b"]
+            assert not list(subscriber.stream()) and subscriber.version == 0
+        comm.barrier()
