@@ -145,7 +145,9 @@ class Subscriber:
                     copy = follower.staging.find(max(numbers))
                 if copy and (new := copy.receipt) and self._is_new(new) and is_enough(new.version):
                     self._apply(copy, new)
-            if is_enough(self.version) and (self._is_intact or least is None):
+            if not self._is_intact:  # `verify` has failed, and nothing has been written since
+                self.version = None
+            if is_enough(self.version):
                 return self.version
             self._wait("update", votes, seconds, end, state, own)
 

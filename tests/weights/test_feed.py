@@ -217,6 +217,15 @@ def test_a_server_that_changes_out_to_fit_a_new_layout(feed, last, is_refused_fi
     assert subscriber.update(at_least=1) == 1 and equal(subscriber.out, tree)
 
 
+def test_update_gives_no_version_for_weights_that_it_could_not_restore(feed):
+    publisher, subscriber = feed
+    publisher.close()
+    subscriber.out["small"] = np.zeros(3)
+    with pytest.raises(MismatchError, match="small"):
+        subscriber.verify()
+    assert subscriber.update() is None and subscriber.version is None
+
+
 def test_strict_and_leaves_that_cannot_travel(jobs):
     publisher, tree = jobs.publisher(), {"w": np.ones(3), "extra": np.ones(2), "odd": object()}
     publisher.publish(tree)
