@@ -684,6 +684,8 @@ cdef object why_no_message(Engine engine, Receive receive):
         if send.group is group and send.tag == receive.tag:
             return None
     how = "closed" + " or is lost" * bool(engine.lost)
+    for rank in [rank for rank in left if left[rank].how.startswith("aborted")][:1]:
+        how = f"gone, and rank {group.rank_of(rank)} {left[rank].how}"
     return blaming(receive, None, f"no message will come, as every other rank has {how}")
 
 

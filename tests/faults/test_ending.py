@@ -176,3 +176,14 @@ def test_close_checks_its_timeout_and_delivers_within_it(comm):
     else:
         assert comm.recv(0)[-1] == 999_999
     comm.close(timeout=math.inf if comm.rank else 30)
+
+
+@pytest.mark.ranks(2)
+def test_a_receive_from_any_rank_names_the_reason_for_an_abort(comm):
+    group = comm.split(0)
+    if comm.rank == 0:
+        group.abort("bad batch")
+    else:
+        with pytest.raises(commlib.PeerError, match="rank 0 aborted: bad batch"):
+            group.recv_any()
+    comm.barrier()
