@@ -17,7 +17,7 @@ class _View(NamedTuple):
     claim: Claim
     is_out: bool
     foot: Footprint  # with all the dimensions of the whole
-    flips: tuple[bool, ...]  # whether torch shows the memory conjugated, and negated
+    flips: object  # how the memory is shown: conjugated or negated, or in which byte order
 
 
 def _view(part: Local, is_out: bool) -> _View:
@@ -30,7 +30,9 @@ def _view(part: Local, is_out: bool) -> _View:
             shape=(*shape[:dim], 1, *shape[dim:]), strides=(*strides[:dim], 0, *strides[dim:])
         )
     is_tensor = part.adapter.name == "torch"
-    flips = (part.value.is_conj(), part.value.is_neg()) if is_tensor else (False, False)
+    flips: object = (part.value.is_conj(), part.value.is_neg()) if is_tensor else (False, False)
+    if part.adapter.name == "numpy" and not part.value.dtype.isnative:
+        flips = part.value.dtype
     return _View(part.claim, is_out, foot, flips)
 
 

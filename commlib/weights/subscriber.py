@@ -145,11 +145,17 @@ class Subscriber:
                     copy = follower.staging.find(max(numbers))
                 if copy and (new := copy.receipt) and self._is_new(new) and is_enough(new.version):
                     self._apply(copy, new)
+                is_outdated = self._has_new_publisher(copy)
             if not self._is_intact:  # `verify` has failed, and nothing has been written since
                 self.version = None
-            if is_enough(self.version):
+            if is_enough(self.version) and (least is None or not is_outdated):
                 return self.version
             self._wait("update", votes, seconds, end, state, own)
+
+    def _has_new_publisher(self, copy: Copy | None) -> bool:
+        """True if `out` is from an earlier publisher, whose numbers no longer mean anything."""
+        new, held = copy and copy.receipt, self._receipt
+        return bool(new and held and new.offer.mark[0] != held.offer.mark[0])
 
     def _is_new(self, receipt: Receipt) -> bool:
         is_held = receipt is self._receipt and self._is_intact

@@ -102,6 +102,35 @@ def test_a_subscriber_may_come_first_and_follows_the_next_trainer_down(jobs):
     assert equal(subscriber.out, model(3))
 
 
+def test_a_dead_trainers_version_does_not_satisfy_at_least(jobs):
+    address = f"127.0.0.1:{launching.free_ports(1)[0]}"
+    subscriber = jobs.subscriber(address, out=blank(model(0)))
+    with jobs.publisher(address) as publisher:
+        publisher.publish(model(10), version=10)
+        assert subscriber.update(at_least=0) == 10
+    publisher = jobs.publisher(address)
+    publisher.publish(model(5), version=5)
+
+    def waits():
+        try:
+            assert subscriber.update(at_least=6, timeout=0) == 10  # until version 5 has arrived
+        except CommTimeout:
+            return True
+
+    until(waits)
+    assert equal(subscriber.out, model(10))
+    publisher.publish(model(6), version=6)
+    assert subscriber.update(at_least=6) == 6 and equal(subscriber.out, model(6))
+
+
+def test_views_that_differ_only_in_byte_order_are_not_tied(jobs):
+    values = np.arange(4, dtype="f4")
+    tree, publisher = {"a": values, "b": values.view(">f4")}, jobs.publisher()
+    subscriber = jobs.subscriber(publisher, out={name: np.zeros(4, "f4") for name in tree})
+    publisher.publish(tree)
+    assert subscriber.update(at_least=0) == 0 and equal(subscriber.out, tree)
+
+
 def test_a_server_that_changes_its_own_weights(feed):
     publisher, subscriber = feed
     subscriber.verify()
