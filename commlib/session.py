@@ -69,7 +69,7 @@ class Session:
         self.ancestors: WeakKeyDictionary[Session, dict[int, int]] = WeakKeyDictionary()
         self.dropped: list[GroupView] = []  # sub-groups that the program can no longer reach
         self._groups: dict[int, GroupView] = {}
-        self._lock = threading.RLock()
+        self._locks: dict[int, threading.RLock] = {}  # by group, held while it closes
         self._forked = False
         self._background = Background(engine)
         OPEN.append(self)
@@ -118,9 +118,9 @@ class Session:
         if not view.closed:
             self.engine.check_thread()
         if current_call() is None:
-            self._close_dependants(view, error, deadline)
             if view.aborted is not None:
                 deadline = Deadline(0)
+            self._close_dependants(view, error, deadline)
             guarded(self._close_once, view, how, error, deadline or Deadline(self.engine.timeout))
         else:
             close = partial(self.close, view, how, error, deadline)
@@ -166,23 +166,50 @@ class Session:
         self, view: GroupView, how: str | None, error: BaseException | None, deadline: Deadline
     ) -> None:
         current_call().what = "close"
+        groups = [view.id, *sorted(self._groups)] if view is self.whole else [view.id]
+        locks = [self._locks.setdefault(group, threading.RLock()) for group in groups]
         try:
-            if not self._lock.acquire(timeout=min(deadline.for_next_step(), threading.TIMEOUT_MAX)):
-                # Another thread is closing, and waits for a peer. A failure ends that wait.
-                text = f"rank {view.rank}: close timed out after {deadline.seconds:g} s"
-                self.engine.fail(CommTimeout(text))
-                self._lock.acquire()
+            for lock in locks:
+                if not self._take_turn(lock, view, error, deadline):
+                    return
             if not self._forked:
                 self._close(view, how, error, deadline)
-            self._lock.release()
+            for lock in locks:
+                lock.release()
         except BaseException as failure:
             if is_interrupt(failure) or not isinstance(failure, CommError):
                 self._fail(failure)
             try:
                 self._release(view, deadline)
             finally:
-                release_if_held(self._lock)
+                for lock in locks:
+                    release_if_held(lock)
             raise
+
+    def _take_turn(
+        self,
+        lock: threading.RLock,
+        view: GroupView,
+        error: BaseException | None,
+        deadline: Deadline,
+    ) -> bool:
+        """Waits for another thread's close of the same group. False leaves the freeing to it."""
+        patience = deadline if error is None else Deadline(0)
+        if lock.acquire(timeout=min(patience.for_next_step(), threading.TIMEOUT_MAX)):
+            return True
+        if view.closed and view is not self.whole:
+            return False
+        # The other thread waits for a peer. A failure ends that wait.
+        is_timeout = error is None and self.engine.failure is None
+        text = f"rank {view.rank}: close timed out after {deadline.seconds:g} s"
+        if error is None:
+            self.engine.fail(CommTimeout(text))
+        else:
+            self._fail(error)
+        lock.acquire()
+        if is_timeout:
+            raise CommTimeout(text)
+        return True
 
     def _close(
         self, view: GroupView, how: str | None, error: BaseException | None, deadline: Deadline
@@ -218,6 +245,7 @@ class Session:
             engine.locked(lambda: host.close() if engine.failure is None else None)
         if view is not self.whole:
             self._groups.pop(view.id, None)
+            self._locks.pop(view.id, None)
             engine.membership.groups.pop(view.id, None)
         elif self in OPEN:
             for child in list(self._groups.values()):
@@ -238,7 +266,7 @@ class Session:
     def disown(self) -> None:
         """Runs in a forked child, whose threads are gone and whose sockets are the parent's."""
         self.engine.disown()
-        self._lock = threading.RLock()
+        self._locks = {}
         self._forked = True
 
 

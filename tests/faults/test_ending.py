@@ -187,3 +187,63 @@ def test_a_receive_from_any_rank_names_the_reason_for_an_abort(comm):
         with pytest.raises(commlib.PeerError, match="rank 0 aborted: bad batch"):
             group.recv_any()
     comm.barrier()
+
+
+@pytest.mark.parametrize("how", ["close", "abort"])
+@pytest.mark.ranks(2, max_buffered_bytes=0)
+def test_a_sub_group_does_not_wait_for_a_sibling_that_another_thread_closes(comm, how):
+    slow, quick = comm.split(0), comm.split(0)
+    if comm.rank == 0:
+        slow.isend(np.arange(1_000_000), 1)
+        closer = threading.Thread(target=slow.close)
+        closer.start()
+        time.sleep(0.05)
+        if how == "abort":
+            quick.abort()
+        quick.close(timeout=0)
+        comm.send("now", 1)
+        closer.join()
+    else:
+        comm.recv(0)
+        assert slow.recv(0)[-1] == 999_999
+    assert comm.all_reduce(1) == 2
+
+
+@pytest.mark.parametrize("how", ["timeout", "exception"])
+@pytest.mark.ranks(2, backends=["torch"])
+def test_a_close_that_waits_on_another_thread_holds_up_no_second_one(comm, how):
+    other = commlib.init("torch", timeout=60)
+    with frozen(comm, 1):
+        if comm.rank == 0:
+            closer = threading.Thread(target=other.close)
+            closer.start()
+            with pytest.raises(commlib.CommError):  # which the other thread's close ends
+                other.recv(0)
+            start = time.monotonic()
+            if how == "timeout":
+                with pytest.raises(commlib.CommTimeout, match="close timed out after 0.1 s"):
+                    other.close(timeout=0.1)
+            else:
+                with pytest.raises(KeyError), other:
+                    raise KeyError
+            closer.join()
+            assert time.monotonic() - start < 10
+    other.abort()
+    other.close()
+
+
+@pytest.mark.ranks(2, backends=["torch"])
+def test_after_abort_close_waits_for_no_frozen_peer_of_a_joined_communicator(comm):
+    alone = comm.split(comm.rank)
+    if comm.rank == 0:
+        with alone.listen("127.0.0.1:0", timeout=60) as listener:
+            comm.send(listener.address, 1)
+            both = listener.accept()
+    else:
+        both = alone.connect(comm.recv(0))
+    with frozen(comm, 1):
+        if comm.rank == 0:
+            start = time.monotonic()
+            alone.abort()
+            alone.close()
+            assert time.monotonic() - start < 10 and "closed" in repr(both)
