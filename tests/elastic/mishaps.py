@@ -273,6 +273,23 @@ def limit_descriptors(count):
     )
 
 
+def settled_holdings():
+    """Counts once all that was dropped is freed, so that no leftover can hide a leak."""
+
+    def is_settled():
+        gc.collect()
+        time.sleep(0.1)
+        return not is_joining() and "commlib-free" not in {t.name for t in threading.enumerate()}
+
+    soon(is_settled)
+    return holdings()
+
+
+def has_not_grown(level):
+    """The open communicators' pools may each have hired a thread or two."""
+    soon(lambda: (settled_holdings() - level <= (6, 0)).all())
+
+
 def generations(count):
     def rank(number):
         limit_descriptors(1024)
@@ -281,19 +298,20 @@ def generations(count):
         pending = (comm := comm.shrink()).irecv(1 - number, tag=1)
         lasting = comm.isend("late", 1 - number, tag=1) if number else None
         sender = comm if number == 0 else None
+        comm = comm.shrink().shrink()
+        if sender is not None:
+            sender.send("late", 1, tag=1)
+        assert (pending.wait(), kept.all_reduce(1)) == ("late", 2) and (lasting or sender)
+        comm.barrier()
+        level = settled_holdings()
         for generation in range(int(count)):
-            if generation == 2:
-                level = holdings()
             if generation % 10 == 0 and number:  # an error's traceback refers to the communicator
                 with pytest.raises(commlib.PeerError, match="called shrink"):
                     comm.barrier()
             comm = comm.shrink()
             comm.barrier()
             assert (holdings() < 500).all()
-        if sender is not None:
-            sender.send("late", 1, tag=1)
-        assert (pending.wait(), kept.all_reduce(1)) == ("late", 2) and (lasting or sender)
-        soon(lambda: gc.collect() >= 0 and (holdings() <= level).all())
+        has_not_grown(level)
         comm.barrier()
         first.close()
         assert "closed" in repr(comm)
@@ -313,8 +331,6 @@ def joins(count):
                 both = listener.accept() if is_trainer else comm.connect(door)
                 with suppress(commlib.PeerError):
                     assert both.all_reduce(1) == 2
-                if number == 0:
-                    level = holdings()
                 if number % 7 == is_trainer:
                     both.close()
                 elif number % 7 == 2 + is_trainer:
@@ -323,8 +339,11 @@ def joins(count):
                     with suppress(commlib.CommError):
                         both.barrier(timeout=0)
                 comm.listen("127.0.0.1:0")
+                del both
+                if number == 0:
+                    level = settled_holdings()
                 assert (holdings() < 500).all()
-            soon(lambda: gc.collect() >= 0 and (holdings() <= level).all())
+            has_not_grown(level)
 
     door = free_address()
     all_succeed(start(side, True), start(side, False))

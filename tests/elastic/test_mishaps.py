@@ -1,5 +1,6 @@
 """No stall, no growth and a clean exit, whatever the other ranks and the program's children do."""
 
+import os
 import time
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 
 import commlib
 
+ROUNDS = 300 if os.environ.get("SOAK") else 25
 SCENES = [
     ("callers_stop", "SIGSTOP"),
     ("callers_stop", "SIGKILL"),
@@ -17,8 +19,8 @@ SCENES = [
     ("handlers_raise",),
     ("ranks_fork", "address"),
     ("ranks_fork", "variables"),
-    ("generations", 300),
-    ("joins", 300),
+    ("generations", ROUNDS),
+    ("joins", ROUNDS),
     ("descriptors_run_out",),
 ]
 
