@@ -33,7 +33,11 @@ class Attempt:
         self.error: Exception | None = None
         self.is_over = self._is_taken = False
         self._settled, self._exiting = threading.Event(), threading.Event()
-        blocking.Helper(_NAME, self._run, self._release).start()
+        try:
+            blocking.Helper(_NAME, self._run, self._release).start()
+        except BaseException:  # as from a signal handler, which leaves the thread with no owner
+            self.call_off("the start was interrupted")
+            raise
 
     def _run(self) -> None:
         try:

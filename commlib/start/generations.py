@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import _thread
+import atexit
 import gc
+import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping
@@ -20,6 +22,7 @@ _NAME = "commlib-free"
 _FEWEST_TO_COLLECT = 8
 _FREEING_SECONDS = 2.0
 _collect_at = _FEWEST_TO_COLLECT  # open children
+_WATCHES: dict[object, weakref.ref[object]] = {}  # a callback runs only while its reference lives
 
 
 def when_dropped(thing: object, free: Callable[[threading.Event], None]) -> Callable[[], object]:
@@ -28,18 +31,18 @@ def when_dropped(thing: object, free: Callable[[threading.Event], None]) -> Call
     `free` is given an event that is set if the process is exiting.
     """
 
+    key = object()
+
     def start() -> None:
+        _WATCHES.pop(key, None)
         exiting = threading.Event()
         with suppress(RuntimeError):  # the exit is under way, and frees everything
             blocking.Helper(_NAME, partial(free, exiting), exiting.set).start()
 
-    def finalize() -> None:
-        with suppress(RuntimeError):  # a finalizer may run under any lock, so it takes none
-            _thread.start_new_thread(start, ())
-
-    finalizer = weakref.finalize(thing, finalize)
-    finalizer.atexit = False
-    return finalizer.detach
+    # The callback may run under any lock, so it takes none. It runs no Python either, as a signal
+    # handler's exception would be lost there.
+    _WATCHES[key] = weakref.ref(thing, partial(next, map(_thread.start_new_thread, [start], [()])))
+    return partial(_WATCHES.pop, key, None)
 
 
 def adopt(parent: Communicator, child: Communicator, ranks: Mapping[int, int]) -> Communicator:
@@ -101,3 +104,7 @@ def make_room(size: int) -> None:
         start = monotonic()
         while descriptors.spare() < wanted and monotonic() - start < _FREEING_SECONDS:
             blocking.pause(start)
+
+
+atexit.register(_WATCHES.clear)
+os.register_at_fork(after_in_child=_WATCHES.clear)

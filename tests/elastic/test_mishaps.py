@@ -1,7 +1,12 @@
 """No stall, no growth and a clean exit, whatever the other ranks and the program's children do."""
 
+import _thread
+import operator
 import os
+import signal
 import time
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import jobs
@@ -55,3 +60,22 @@ def test_shrinks_timeout_counts_from_the_first_rank_to_call_it(comm):
     time.sleep(2.5 * (comm.rank == 0))
     assert comm.shrink(timeout=4).previous_ranks == [0, 1]
     assert time.monotonic() - start < 2.5 + 4
+
+
+@pytest.mark.ranks(2, backends=["torch"])
+def test_a_handlers_exception_survives_the_dropping_of_a_listener(comm):
+    def handler(*_):
+        raise KeyError
+
+    held = [comm.listen("127.0.0.1:0")]
+    address, before = held[0].address, signal.signal(signal.SIGUSR1, handler)
+    steps = [partial(_thread.interrupt_main, signal.SIGUSR1), held.clear]
+    with pytest.raises(KeyError):
+        list(map(operator.call, steps))  # no Python runs between the signal and the drop
+        time.sleep(0)
+    signal.signal(signal.SIGUSR1, before)
+    for _ in range(1000):  # until the dropped listener has freed its port
+        with suppress(commlib.ConfigError):
+            return comm.listen(address).close()
+        time.sleep(0.02)
+    pytest.fail("the listener is still open")
