@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable
+from copy import copy
 from datetime import timedelta
 from itertools import starmap
 from queue import SimpleQueue
@@ -46,7 +47,8 @@ class Waiting:
         if self.finished:
             return True
         if self.error is not None:
-            raise self.error
+            # A kept error's traceback would keep every caller's frame, and so the communicator.
+            raise copy(self.error)
         if not self.asked:
             self._waiters.jobs.put(self)
             self.asked = True

@@ -343,6 +343,7 @@ def joins(count):
                 if number == 0:
                     level = settled_holdings()
                 assert (holdings() < 500).all()
+            (listener.accept() if is_trainer else comm.connect(door)).close()  # frees a failed one
             has_not_grown(level)
 
     door = free_address()
