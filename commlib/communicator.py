@@ -72,7 +72,8 @@ class Communicator:
         self.remote_ranks = range(0)  # the other job's, if this is a joined communicator
         self.previous_ranks: list[int] = []  # each rank's number before, if it is a shrunk one
         if view is not session.whole:
-            weakref.finalize(self, session.dropped.append, view).atexit = False
+            # The callback runs no Python, as a signal handler's exception would be lost there.
+            view.watch = weakref.ref(self, partial(next, map(session.dropped.append, [view])))
 
     @property
     def local_rank(self) -> int:

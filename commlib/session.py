@@ -237,6 +237,7 @@ class Session:
         if view.aborted is not None and view.gpu_link is not None and view is not self.whole:
             self.gpu.close([view.gpu_link])
         view.closed, view.host, view.aborted = True, None, None
+        view.watch = None
         view.plans.clear()
         view.reshard_plans.clear()
         if view.tasks and not getattr(engine.backend, "keeps_memory", False):

@@ -50,6 +50,7 @@ class GroupView(kernel.Group):
         self.trace, self.request_class = self.whole.trace, Request
         self.choice = StreamChoice()
         self.elections = 0
+        self.watch: object = None  # tells the session when the program drops this sub-group
         self.ancestors: frozenset[int] = frozenset()  # the groups that it was split from, by id
         self.aborted: CommError | None = None
         self.reshard_plans: dict[bytes, Any] = {}
