@@ -664,11 +664,11 @@ cdef class Group:
         return Operation.detach(receive)
 
     def all_reduce(self, otherwise, obj, op, out, check, name, timeout, /):
-        """Reduces a plain tree that has a plan. Any other goes to `otherwise`, which makes one."""
+        """Reduces a plain tree that has a plan, over messages. Any other goes to `otherwise`."""
         self.check_usable()
         cdef bint is_valid = name is None or type(name) is str
         is_valid &= timeout is None or is_seconds(timeout)
-        reduction = plain_reduction(self, obj, op, out, check) if is_valid else None
+        reduction = plain_reduction(self, obj, op, out, check, False) if is_valid else None
         if reduction is None:
             return otherwise(self, obj, op, out, check, name, timeout)
         cdef Task task = Task.__new__(Task)

@@ -94,6 +94,16 @@ cdef class Run(Content):
                 self.arithmetic.apply(target, own, buffer, nbytes, False)
             at, buffer, index = at + nbytes, buffer + nbytes, index + 1
 
+    cdef tuple flat(self):
+        """Gives the values as one buffer, and the result's buffer if the run is one array."""
+        span = <Span>self.spans[0]
+        if len(self.spans) == 1:
+            return (window(span.source, span.nbytes, span.source_owner, False),
+                    window(span.target, span.nbytes, span.target_owner, True))
+        values = new_buffer(self.nbytes)
+        self.piece(0, self.nbytes, READ_SOURCE).apply(exactly(values, self.nbytes))
+        return values, None
+
     def reduce(self, Task task not None, root):
         """Gives the steps that reduce the run to `root`, or to every rank if that is None."""
         cdef Span span
@@ -206,7 +216,7 @@ cdef class PlainReduction(Steps):
     cdef Agreement agreement
     cdef object result
     cdef list runs, tensors
-    cdef bint agrees
+    cdef bint agrees, is_native  # the latter if the backend's own collectives do the work
 
     cdef list resume(self, Task task):
         if self.generator is not None:
@@ -229,15 +239,22 @@ cdef class PlainReduction(Steps):
         return Steps.resume(self, task)
 
     def after(self, Agreement agreement, Task task):
+        cdef Run run
         if agreement is not None:
             yield from agreement.rounds()  # which raises if the ranks differ
-        for run in self.runs:
-            yield from (<Run>run).reduce(task, None)
+        if not self.is_native:
+            for run in self.runs:
+                yield from run.reduce(task, None)
+            return
+        results = yield from self.plan.reduce_natively(task, [run.flat() for run in self.runs])
+        for run, values in zip(self.runs, results):
+            if len(run.spans) > 1:
+                run.piece(0, run.nbytes, WRITE_TARGET).apply(exactly(values, run.nbytes))
 
     cdef object finish(self, bint is_waiter):
         cdef Arithmetic divide
         cdef Span span
-        for at in range(len(self.plan.divisions)):
+        for at in range(0 if self.is_native else len(self.plan.divisions)):
             divide, divisor = self.plan.divisions[at]
             for span in (<Run>self.runs[at]).spans:
                 divide.apply(
@@ -255,8 +272,11 @@ cdef Plan find_plan(Group group, Encoder header, op):
                     return plan
 
 
-cpdef PlainReduction plain_reduction(Group group, obj, op, out, check):
-    """Prepares an all_reduce, if `obj` and `out` are plain and the group has a plan for them."""
+cpdef PlainReduction plain_reduction(Group group, obj, op, out, check, bint has_natives):
+    """Prepares an all_reduce, if `obj` and `out` are plain and the group has a plan for them.
+
+    `has_natives` says that the group's host collectives are open, and that the task can call them.
+    """
     cdef char[512] room
     cdef Span span
     cdef Run run
@@ -265,7 +285,7 @@ cpdef PlainReduction plain_reduction(Group group, obj, op, out, check):
     try:
         encoder.tree(obj, 0)
         plan = find_plan(group, encoder, op)
-        if plan is None or not (plan.rides or group.piece_bytes):
+        if plan is None or not (plan.rides or group.piece_bytes or has_natives):
             return None
         decoder = header_decoder(plan.header)
         decoder.spans = encoder.spans
@@ -282,6 +302,7 @@ cpdef PlainReduction plain_reduction(Group group, obj, op, out, check):
     cdef PlainReduction reduction = PlainReduction.__new__(PlainReduction)
     reduction.plan, reduction.result, reduction.tensors = plan, result, decoder.tensors
     reduction.runs, reduction.agrees = [], plan.rides or check
+    reduction.is_native = has_natives and not plan.rides
     for members, arithmetic in plan.runs:
         run = Run.__new__(Run)
         run.spans, run.arithmetic = [encoder.spans[index] for index in <list>members], arithmetic

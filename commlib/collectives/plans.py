@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from commlib import _kernel as kernel
@@ -17,6 +19,8 @@ from commlib.collectives.arithmetic import (
     host_work,
     native_method,
 )
+from commlib.collectives.buckets import HostBucket
+from commlib.collectives.task import Steps, Task
 from commlib.runtime.view import GroupView
 from commlib.trees.layout import Layout
 from commlib.wire.outline import paths, statics
@@ -77,6 +81,7 @@ class Plan(kernel.Plan):
         """Decides whether they ride on the agreement, and lists them as the kernel's runs."""
         runs: list[tuple[list[int], Arithmetic]] = []
         self.divisions: list[tuple[Arithmetic, Array]] = []  # for each run of a mean
+        self._dtypes: list[str] = []  # of each run
         riding_bytes, may_ride, is_widened = 0, True, False
         for members in [members for members, method in self.buckets if method is None]:
             format = layout.leaves[members[0]].format
@@ -85,6 +90,7 @@ class Plan(kernel.Plan):
             riding_bytes += -(-count * BY_NAME[work].itemsize // 16) * 16
             may_ride &= not (op == "prod" and "complex" in work)  # processors round that unalike
             is_widened |= work != format.name
+            self._dtypes.append(format.name)
             runs.append((members, arithmetic(UFUNCS[op], work)))
             if op == "mean":
                 self.divisions.append((arithmetic(np.divide, work), np.array(ranks, work)))
@@ -93,6 +99,17 @@ class Plan(kernel.Plan):
         )
         self.riding_bytes = riding_bytes * self.rides
         self.runs, self.is_plain = runs, not (is_widened or self.scalars or layout.on_gpu)
+
+    def reduce_natively(self, task: Task, runs: list[tuple[Any, Any]]) -> Steps[list[Array]]:
+        """Reduces a plain tree's runs, each of which is (its values, any buffer for its result)."""
+        buckets, flights = [], []
+        for dtype, (values, into) in zip(self._dtypes, runs):
+            data = np.frombuffer(values, BY_NAME[dtype])
+            target = None if into is None else np.frombuffer(into, data.dtype)
+            buckets.append(HostBucket(data, dtype, self.op, into is None, target))
+            flights += yield from buckets[-1].reduce(task, None)
+        yield flights
+        return [bucket.result(task.size) for bucket in buckets]
 
 
 def plan_for(

@@ -286,17 +286,21 @@ class Reduce(Reduction):
         return numbers
 
 
+def _prepared(
+    view: GroupView, call: str, obj: Any, op: str, out: Any, check: bool
+) -> Collective | PlainReduction:
+    plain = plain_reduction(view, obj, op, out, check, view.host is not None)
+    return plain or Reduce(view, call, obj, op, None, out, check)
+
+
 def all_reduce(
     view: GroupView, obj: Any, op: str, out: Any, check: bool, name: Any, timeout: Any
 ) -> Any:
-    """Is the way of a tree that is not plain, and of one that has no plan yet."""
-    prepare = partial(Reduce, view, "all_reduce", obj, op, None, out, check)
+    """Is the way of a tree that is not plain, has no plan yet, or needs the backend's help."""
+    prepare = partial(_prepared, view, "all_reduce", obj, op, out, check)
     return calls.run(view, "all_reduce", prepare, timeout, check, name)
 
 
 def iall_reduce(view: GroupView, obj: Any, op: str, out: Any, check: bool, name: Any) -> Request:
-    def prepare() -> Collective | PlainReduction:
-        plain = plain_reduction(view, obj, op, out, check)
-        return plain or Reduce(view, "iall_reduce", obj, op, None, out, check)
-
+    prepare = partial(_prepared, view, "iall_reduce", obj, op, out, check)
     return calls.start(view, "iall_reduce", prepare, out is not None, check, name)

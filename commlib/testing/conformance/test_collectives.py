@@ -66,6 +66,27 @@ def test_reductions_give_numpys_answer(comm):
         assert_equal(comm.reduce_scatter(case[rank], op=str(op), dim=dim), want)
 
 
+@pytest.mark.ranks(2)
+def test_repeated_reductions_of_a_large_tree(comm):
+    """A repeat needs no new plan. One rank's arrays may be strided while the other's are not."""
+    shapes = [(150, 2)] * 3 + [(15_000, 2)] * 2 + [(140_000, 2)]
+    for name, op in [("float32", "mean"), ("float64", "max"), ("int16", "sum"), ("bool", "prod")]:
+        for seed, way in enumerate(["first", "new", "in place", "out", "strided", "request"]):
+            cases = [operands(seed + i, 2, shape, np.dtype(name)) for i, shape in enumerate(shapes)]
+            order = "F" if way == "strided" and comm.rank else "C"
+            mine = [case[comm.rank].copy(order) for case in cases]
+            out = {"in place": mine, "out": [np.zeros_like(x) for x in mine]}.get(way)
+            if way == "request":
+                results = comm.iall_reduce(mine, op=op).wait()
+            else:
+                results = comm.all_reduce(mine, op=op, out=out)
+            for got, case in zip(out or results, cases, strict=True):
+                assert_equal(got, expected(case, op))
+            if way != "in place":
+                for array, case in zip(mine, cases):
+                    assert_equal(array, case[comm.rank])
+
+
 @pytest.mark.ranks(2, 3)
 def test_large_strided_and_in_place_reductions(comm):
     rank, size = comm.rank, comm.world_size
