@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Reproduces every host figure in the docs and in benchmarks/README.md. Run it on a quiet machine,
-# in an environment with commlib's dev extra. The runs between two network
-# namespaces need root and MPICH. Arguments go to `commlib bench`, as in --seconds 5.
+# in an environment with commlib's dev extra. The runs between two network namespaces need root and
+# MPICH. Arguments go to `commlib bench`, as in --seconds 5.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 if [[ -z ${VIRTUAL_ENV:-} && -d .venv ]]; then
