@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import resource
+import sys
 from contextlib import suppress
 from typing import Protocol, TypeVar
 
@@ -18,6 +19,7 @@ class _Closable(Protocol):
 
 _C = TypeVar("_C", bound=_Closable)
 _PARENTS_OWN: WeakBag[_Closable] = WeakBag()
+_FOLDER = "/proc/self/fd" if sys.platform == "linux" else "/dev/fd"  # a container may lack /dev/fd
 _CURE = "Close the communicators that are no longer in use, or raise `ulimit -n`"
 
 
@@ -33,7 +35,7 @@ def _limit() -> int:
 
 
 def listed() -> list[int]:
-    return [int(name) for name in os.listdir("/dev/fd")]
+    return [int(name) for name in os.listdir(_FOLDER)]
 
 
 def spare() -> int:

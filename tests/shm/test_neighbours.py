@@ -33,10 +33,10 @@ def is_stopped(pid):
 
 def sharing(comm):
     pair = commlib.init(comm.backend, timeout=30)
-    for _ in range(2):  # by the second, each has answered the other's hello
-        pair.barrier()
-    assert neighbours_of(pair).is_shared_with(1 - comm.rank)
-    return pair
+    for _ in range(100):  # until each has answered the other's hello
+        if all(pair.all_gather(neighbours_of(pair).is_shared_with(1 - comm.rank))):
+            return pair
+    raise AssertionError(neighbours_of(pair).describe())
 
 
 def stop_once(pid, has_begun):
