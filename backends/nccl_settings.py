@@ -6,10 +6,12 @@ import logging
 import os
 import socket
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from importlib.metadata import distributions
 
 from commlib.protocol import Job
+
+from .environment import defaults
 
 # With these at 1, the kernels of all communicators run in the order of their launches.
 _SERIALIZING = ("CUDA_DEVICE_MAX_CONNECTIONS", "CUDA_LAUNCH_BLOCKING", "NCCL_LAUNCH_ORDER_IMPLICIT")
@@ -38,16 +40,9 @@ def configure(job: Job, shared_gpu: bool) -> None:
             _network.update({k: v for k, v in _LOOPBACK_ONLY.items() if k not in os.environ})
 
 
-@contextmanager
-def network() -> Iterator[None]:
+def network() -> AbstractContextManager[None]:
     """Shows NCCL the network that `configure` chose, and keeps it from child processes."""
-    added = {name: value for name, value in _network.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            os.environ.pop(name, None)
+    return defaults(_network)
 
 
 def host_id() -> str:

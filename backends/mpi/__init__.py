@@ -5,28 +5,17 @@ from __future__ import annotations
 import atexit
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
 from commlib.errors import BackendUnavailable, CommError, ConfigError, UsageError
 from commlib.protocol import Job, P2PBackend
 
+from ..environment import defaults
+
 # Ranks of one host share memory, yet these libraries would listen on every network interface.
 _LOOPBACK_ONLY = {"UCX_NET_DEVICES": "lo", "FI_TCP_IFACE": "lo"}
 _RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", "PMIX_RANK", "PALS_RANKID", "SLURM_PROCID")
-
-
-@contextmanager
-def _defaults(variables: dict[str, str]) -> Iterator[None]:
-    added = {name: value for name, value in variables.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            del os.environ[name]
 
 
 def _finalize(mpi: Any) -> None:
@@ -70,7 +59,7 @@ def world(job: Job) -> Any:
     loaded: Any = sys.modules.get("mpi4py.MPI")
     if loaded is None or not loaded.Is_initialized():
         confined = _LOOPBACK_ONLY if job.one_host and job.launcher != "none" else {}
-        with job.watchdog("starting MPI"), _defaults(confined):
+        with job.watchdog("starting MPI"), defaults(confined):
             started()
     mpi = started()
     size = mpi.COMM_WORLD.Get_size()
