@@ -156,6 +156,9 @@ class Waiters:
                 thread.join(0.005)
         if any(thread.is_alive() for thread in threads):
             return False
+        for waiting in self._unfinished:
+            waiting.works.clear()  # a `Work` keeps gloo's port and thread, whoever holds `waiting`
+            waiting.error = RuntimeError("gloo's connections have closed")
         self._unfinished.clear()
         self._last.clear()
         return True

@@ -65,13 +65,15 @@ def interruptibly(
     With no `release`, the function must be one that is harmless to leave behind.
     """
     outcome: list[tuple[_T] | Exception] = []
-    running = threading.Lock()
+    running, is_wanted = threading.Lock(), True
 
     def work() -> None:
         try:
             outcome.append((function(),))
         except Exception as error:
             outcome.append(error)
+        if not is_wanted:  # an error's traceback leads back here, and may hold sockets
+            outcome.clear()
         running.release()
 
     name = "commlib-connect"
@@ -82,8 +84,9 @@ def interruptibly(
         while not running.acquire(timeout=SLICE):
             check()
     except BaseException:
-        stop([helper] if helper else [], _STOP_SECONDS)
+        is_wanted = False
         outcome.clear()
+        stop([helper] if helper else [], _STOP_SECONDS)
         raise
     if isinstance(outcome[0], Exception):
         raise outcome.pop()  # type: ignore[misc]

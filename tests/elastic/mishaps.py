@@ -12,6 +12,7 @@ import threading
 import time
 import traceback
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -81,10 +82,16 @@ def within(seconds):
     assert time.monotonic() - begin < seconds + SLACK
 
 
+def inventory():
+    names = [path.read_text().strip() for path in Path("/proc/self/task").glob("*/comm")]
+    files = [os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()]
+    return threading.enumerate(), names, files, psutil.Process().net_connections()
+
+
 def soon(test):
     end = time.monotonic() + 20
     while not test():
-        assert time.monotonic() < end, threading.enumerate()
+        assert time.monotonic() < end, inventory()
         time.sleep(0.02)
 
 
