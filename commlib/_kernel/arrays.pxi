@@ -177,6 +177,42 @@ cdef object new_array(View* view, owner):
     return tensor
 
 
+@cython.final
+cdef class Forecast:
+    """Makes a message's first array while the receive waits, if the last two messages' were alike.
+
+    Use it under the engine's lock.
+    """
+    cdef View view
+    cdef int64_t[MAX_DIMS] shape
+    cdef bint has_repeated
+    cdef object array
+    cdef uint64_t order  # of the receive that made it, as a tensor has its maker's inference mode
+
+    cdef inline int prepare(self, uint64_t order) except -1:
+        if self.has_repeated:
+            self.array, self.order = None, order
+            self.array = new_array(&self.view, None)
+
+    cdef inline object take(self, View* view, uint64_t order):
+        """Gives a new array like `view`, and sets `view.data`."""
+        array, self.array = self.array, None
+        own = &self.view
+        cdef bint is_same = own.ndim == view.ndim and own.dtype == view.dtype
+        is_same &= own.is_tensor == view.is_tensor and own.shape != NULL
+        for dim in range(view.ndim):
+            is_same &= self.shape[dim] == view.shape[dim]
+            self.shape[dim] = view.shape[dim]
+        if is_same and array is not None and order == self.order:
+            view.data = own.data
+            return array
+        self.view, self.has_repeated = view[0], False
+        own.shape = &self.shape[0]
+        array = new_array(view, None)
+        self.has_repeated = is_same
+        return array
+
+
 cdef object new_buffer(cnp.npy_intp nbytes):
     if nbytes < POOLED:
         return cnp.PyArray_SimpleNew(1, &nbytes, cnp.NPY_UINT8)

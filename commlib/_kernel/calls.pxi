@@ -56,7 +56,8 @@ cdef class Guarded:
         if this_threads_call != NULL:
             raise UsageError(
                 "commlib was called from a signal handler, or a finalizer, that interrupted "
-                "another commlib call. Only close is allowed there; set a flag, and act on it later"
+                "another commlib call. Only close and abort are allowed there. Set a flag, and "
+                "act on it later"
             )
         cdef Call call = Call.__new__(Call)
         this_threads_call = <void*>call
@@ -184,7 +185,7 @@ cdef class Operation:
 
     cdef bint claim(self) except -1:
         """Waits until no other thread works on the operation. True if this one did already."""
-        thread = PyThread_get_thread_ident()
+        thread = this_thread()
         if self.worker == thread:
             return True
         while self.worker:
@@ -264,11 +265,12 @@ cdef class Packed(Content):
 
     def frame(self):
         """Gives the frame, and the host payloads that follow it."""
-        encoder = write_message(new_encoder(NULL, 0, VAST), self, 0, 0)
+        encoder = new_encoder(NULL, 0, VAST)
+        write_message(encoder, self, 0, 0)
         return encoder.spare, encoder.payloads or []
 
 
-cdef inline Encoder write_message(Encoder encoder, content, uint64_t group, uint64_t tag):
+cdef inline int write_message(Encoder encoder, content, uint64_t group, uint64_t tag) except -1:
     """Writes a frame, but for its length. If it has outgrown its buffer, it is in `spare`."""
     cdef bint is_tree = not isinstance(content, Content), is_packed = isinstance(content, Packed)
     kind = MESSAGE if is_tree or is_packed else NOTE
@@ -286,7 +288,6 @@ cdef inline Encoder write_message(Encoder encoder, content, uint64_t group, uint
     if encoder.spare is not None:
         (<Head*>encoder.start).length = encoder.size
         encoder.written()
-    return encoder
 
 
 @cython.final
@@ -339,18 +340,19 @@ cdef class Send(Operation):
             may_start = flow.backlog.first is None and flow.credit > 0
             if may_start and peer.state == OPEN and not peer.unsent:
                 frame = peer.going.reserve(&room)
-            encoder = self.encode(new_encoder(frame, room, limit), content)
+            encoder = new_encoder(frame, room, limit)
+            encoder.route = <void*>peer.going if room else NULL
+            self.encode(encoder, content)
             change(engine, <Change>submit, self, encoder)
         finally:
             leave(engine)
 
-    cdef inline Encoder encode(self, Encoder encoder, content):
+    cdef inline int encode(self, Encoder encoder, content) except -1:
         write_message(encoder, content, self.group.id, self.tag)
         self.frame, self.payloads = encoder.spare, encoder.payloads
         self.nbytes = encoder.array_bytes
         if self.is_paced:
             (<Head*>encoder.start).flags |= PACED
-        return encoder
 
     cpdef bint advance(self, bint may_block) except -1:
         staged = self.staged
@@ -367,6 +369,9 @@ cdef class Send(Operation):
     cpdef int release(self) except -1:
         if not (self.on_host or self.on_link):
             self.payloads = self.slot = self.layout = self.staged = None
+
+
+cdef Send blank_send = None
 
 
 cdef int send_staged(Engine engine, Send send, _) except -1:
@@ -406,6 +411,23 @@ cdef class Receive(Operation):
         self.group.engine.calls += 1
         change(self.group.engine, <Change>post, self, None)
 
+    cdef inline Forecast forecast(self):
+        return (self.group.engine.anyone if self.from_any else self.peer).forecast
+
+    cdef inline int prepare(self) except -1:
+        """Makes the objects that are likely to be needed next, as the caller is about to wait."""
+        global blank_send
+        if self.state != POSTED:
+            return 0
+        if blank_send is None:
+            blank_send = Send.__new__(Send)
+        if self.out is None and not self.needs_python:
+            enter(self.group.engine)
+            try:
+                self.forecast().prepare(self.order)
+            finally:
+                leave(self.group.engine)
+
     cpdef bint advance(self, bint may_block) except -1:
         if self.state != MATCHED:
             return self.finished
@@ -434,6 +456,7 @@ cdef class Receive(Operation):
         try:
             decoder = message.decoder()
             decoder.is_dry, decoder.modes = True, self.modes
+            decoder.forecast, decoder.order = self.forecast(), self.order
             if message.serial:
                 decoder.buffers = [] if message.buffers is None else message.buffers
                 # A backend cannot give up one peer, which could then write to `out` much later.
@@ -605,7 +628,9 @@ cdef class Group:
         return self.make_send(name, dst, tag, blocking)
 
     cdef inline Send make_send(self, name, dst, tag, bint blocking):
-        cdef Send send = Send.__new__(Send)
+        global blank_send
+        cdef Send send = blank_send if blank_send is not None else Send.__new__(Send)
+        blank_send = None
         send.group, send.name, send.blocking = self, name, blocking
         send.peer, send.tag = self.named_peer(dst, "dst"), self.user_tag(tag)
         return send
@@ -627,14 +652,13 @@ cdef class Group:
             self.set_options(receive, framework, device)
         if not blocking:
             receive.fills_out = out is not None
-            if "torch" in IMPORTED or "jax" in IMPORTED:
-                receive.modes = modes.current()
+            receive.modes = current_modes()
         if Group.may_use_gpu(self):
             self.note_streams(receive, name)
         return receive
 
     cpdef bint may_use_gpu(self) except -1:
-        if self.has_chosen or ("torch" in IMPORTED and "torch" not in HOST_ONLY):
+        if self.has_chosen or ("torch" not in HOST_ONLY and "torch" in IMPORTED):
             return True
         return "cupy" in IMPORTED and "cupy" not in HOST_ONLY
 
@@ -654,6 +678,7 @@ cdef class Group:
         seconds = self.seconds_for(timeout)
         receive = self.make_receive(name, src, tag, out, framework, device, True)
         receive.start()
+        receive.prepare()
         return Operation.complete(receive, seconds)
 
     def irecv(self, name, src, tag, out, framework, device, /):

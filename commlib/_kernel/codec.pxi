@@ -15,6 +15,7 @@ cdef enum:
     TORCH = 1  # an array's place is its framework's code, with these two bits
     ON_GPU = 4
     ON_LINK = 8
+    HINT_STEP = 4 << 10  # a route is told of each so many bytes of a frame that is being written
     SPELLED_OUT = 255  # in place of a dtype's code: its name follows
 
 cdef Py_ssize_t VAST = <Py_ssize_t>1 << 62  # no array and no message has this many bytes
@@ -57,6 +58,8 @@ cdef class Encoder:
     cdef char* start
     cdef Py_ssize_t size, room, limit
     cdef bytearray spare
+    cdef void* route  # whose buffer that is, if any
+    cdef Py_ssize_t hinted
     cdef bint is_header  # leave out the values of arrays and scalars
     cdef bint is_outline  # the tree is from `commlib.trees`, so Python may convert its scalars
     cdef list payloads, spans
@@ -72,7 +75,7 @@ cdef class Encoder:
     cdef int grow(self, Py_ssize_t nbytes) except -1:
         if self.size + nbytes - 4096 > self.limit:
             raise NotPlain  # Python words the refusal
-        self.room = max(self.size + nbytes + 128, 2 * self.size)
+        self.room, self.route = max(self.size + nbytes + 128, 2 * self.size), NULL
         if self.spare is None:
             self.spare = new_bytearray(self.room)
             copy(PyByteArray_AS_STRING(self.spare), self.start, self.size)
@@ -87,19 +90,30 @@ cdef class Encoder:
         return self.spare
 
     cdef inline int number(self, uint64_t number) except -1:
-        """Writes seven bits to a byte, lowest first. The top bit says that more follow."""
-        while number > 127:
-            self.take(1)[0] = number & 127 | 128
-            number >>= 7
-        self.take(1)[0] = number
+        write_number(self.take(width_of(number)), number)
 
-    cdef int node(self, Node kind, uint64_t number, const char* data=NULL) except -1:
-        self.take(1)[0] = kind
-        self.number(number)
-        if data != NULL:
-            copy(self.take(number), <char*>data, number)
+    cdef inline int node(self, Node kind, uint64_t number) except -1:
+        at = self.take(1 + width_of(number))
+        at[0] = kind
+        write_number(at + 1, number)
 
-    cdef int branch(self, Node kind, Py_ssize_t count, int depth) except -1:
+    cdef int text(self, Node kind, Py_ssize_t length, const char* data) except -1:
+        at = self.take(1 + width_of(length) + length)
+        at[0] = kind
+        memcpy(write_number(at + 1, length), data, length)
+
+    cdef inline int values(self, char* data, Py_ssize_t nbytes) except -1:
+        """Writes an array's values. The frame's reader may fetch the first while the rest come."""
+        into = self.take(nbytes)
+        while self.route != NULL and into + nbytes - self.start > self.hinted + 2 * HINT_STEP:
+            step = min(nbytes, HINT_STEP)
+            copy(into, data, step)
+            into, data, nbytes = into + step, data + step, nbytes - step
+            self.hinted = into - self.start
+            (<Route>self.route).hint(self.hinted)
+        copy(into, data, nbytes)
+
+    cdef inline int branch(self, Node kind, Py_ssize_t count, int depth) except -1:
         self.nodes += count
         if depth >= MAX_DEPTH or self.nodes > MAX_NODES:
             raise NotPlain
@@ -122,7 +136,7 @@ cdef class Encoder:
         elif not self.value(obj):
             self.array(obj, depth)
 
-    cdef bint value(self, obj) except -1:
+    cdef inline bint value(self, obj) except -1:
         """Writes a scalar leaf, for which a header has only a None. False if it is no scalar."""
         before = self.size
         if not self.scalar(obj):
@@ -133,13 +147,16 @@ cdef class Encoder:
             self.take(1)[0] = NONE
         return True
 
-    cdef int key(self, key, int depth) except -1:
+    cdef inline int key(self, key, int depth) except -1:
         if type(key) is tuple and depth < MAX_DEPTH:
-            self.node(TUPLE, len(<tuple>key))
-            for part in <tuple>key:
-                self.key(part, depth + 1)
+            self.tuple_key(key, depth + 1)
         elif not self.scalar(key):
             raise NotPlain
+
+    cdef int tuple_key(self, tuple key, int depth) except -1:
+        self.node(TUPLE, len(key))
+        for part in key:
+            self.key(part, depth)
 
     cdef bint scalar(self, obj) except -1:
         cdef Py_ssize_t count
@@ -148,7 +165,7 @@ cdef class Encoder:
         if type(obj) is str:
             text = PyUnicode_AsUTF8AndSize(obj, &count)
             if text != NULL:
-                self.node(STR, count, text)
+                self.text(STR, count, text)
                 return True
             PyErr_Clear()  # it has a lone surrogate
         elif type(obj) is int:
@@ -162,16 +179,17 @@ cdef class Encoder:
             memcpy(self.take(8), &real, 8)
             return True
         elif type(obj) is bytes:
-            self.node(BYTES, len(<bytes>obj), PyBytes_AS_STRING(obj))
+            self.text(BYTES, len(<bytes>obj), PyBytes_AS_STRING(obj))
             return True
         elif obj is None or type(obj) is bool:
             self.take(1)[0] = NONE if obj is None else TRUE if obj is True else FALSE
             return True
-        if not self.is_outline:
-            return False
+        return self.is_outline and self.extended(obj)
+
+    cdef bint extended(self, obj) except -1:
         obj = obj if type(obj) is Ext else extension(obj)
         data = bytes(obj.data)
-        self.node(EXTENSION, len(data), PyBytes_AS_STRING(data))
+        self.text(EXTENSION, len(data), PyBytes_AS_STRING(data))
         self.number(obj.code)
         return True
 
@@ -196,7 +214,7 @@ cdef class Encoder:
         elif view.nbytes > SMALL:
             self.add_payload(window(view.data, view.nbytes, obj, view.is_writable))
         else:
-            copy(self.take(view.nbytes), view.data, view.nbytes)
+            self.values(view.data, view.nbytes)
 
     cdef int add_payload(self, memory) except -1:
         if self.payloads is None:
@@ -258,7 +276,20 @@ cdef class Encoder:
         elif leaf.nbytes > SMALL:
             self.add_payload(window(exactly(leaf.data, leaf.nbytes), leaf.nbytes, leaf, False))
         else:
-            copy(self.take(leaf.nbytes), exactly(leaf.data, leaf.nbytes), leaf.nbytes)
+            self.values(exactly(leaf.data, leaf.nbytes), leaf.nbytes)
+
+
+cdef inline Py_ssize_t width_of(uint64_t number) noexcept:
+    return 1 if number < 128 else (70 - leading_zeros(number)) // 7
+
+
+cdef inline char* write_number(char* at, uint64_t number) noexcept:
+    """Writes seven bits to a byte, lowest first. The top bit says that more follow."""
+    while number > 127:
+        at[0] = number & 127 | 128
+        at, number = at + 1, number >> 7
+    at[0] = number
+    return at + 1
 
 
 cdef inline Encoder new_encoder(char* start, Py_ssize_t room, Py_ssize_t limit):
@@ -281,6 +312,8 @@ cdef class Decoder:
     cdef list buffers  # where those land, as far as that is settled
     cdef bint may_lend  # whether a payload may land straight in `out`
     cdef object modes  # torch's settings where the receive began, if that was not here
+    cdef Forecast forecast  # for the first array, with the receive's place in the order
+    cdef uint64_t order
     cdef list spans, tensors  # the arrays of a reduction; the tensors of `out` that were filled
     cdef dict large  # the arrays that a tie may name
     cdef Encoder extents  # of `out`'s arrays
@@ -290,7 +323,7 @@ cdef class Decoder:
 
     cdef inline char* take(self, uint64_t nbytes) except NULL:
         if nbytes > <uint64_t>(self.end - self.at):
-            raise ProtocolError("a message's header ends too soon")
+            refuse_header("ends too soon")
         start = self.at
         self.at += nbytes
         return start
@@ -298,21 +331,25 @@ cdef class Decoder:
     cdef inline int byte(self) except -1:
         return <uint8_t>self.take(1)[0]
 
-    cdef Py_ssize_t number(self) except -1:
-        cdef uint64_t number = 0, byte
-        cdef int shift = 0
+    cdef inline Py_ssize_t number(self) except -1:
+        first = self.byte()
+        return first if first < 128 else self.long_number(first & 127)
+
+    cdef Py_ssize_t long_number(self, uint64_t number) except -1:
+        cdef uint64_t byte
+        cdef int shift = 7
         while shift < 63:
             byte = self.byte()
             number |= (byte & 127) << shift
             if byte < 128:
                 return number
             shift += 7
-        raise ProtocolError("a message's header has too long a number")
+        refuse_header("has too long a number")
 
-    cdef Py_ssize_t branch(self, int depth) except -1:
+    cdef inline Py_ssize_t branch(self, int depth) except -1:
         count = self.number()
         if depth >= MAX_DEPTH or count > MAX_NODES - self.nodes or count > self.end - self.at:
-            raise ProtocolError("a message's header has too deep or too large a tree")
+            refuse_header("has too deep or too large a tree")
         self.nodes += count
         return count
 
@@ -324,7 +361,7 @@ cdef class Decoder:
             memcpy(&real, self.take(8), 8)
             return real
         if kind > EXTENSION:
-            raise ProtocolError("a message's header has a node of no known kind")
+            refuse_header("has a node of no known kind")
         count = self.number()
         if kind <= UINT:
             return count if kind == UINT else ~count
@@ -337,11 +374,14 @@ cdef class Decoder:
             raise NotPlain
         return restore(self.number(), memoryview(data[:count]))
 
-    cdef object key(self, int depth):
+    cdef inline object key(self, int depth):
         kind = self.byte()
-        if kind == STR:
-            length = self.number()
-            return key_text(self.take(length), length)
+        if kind != STR:
+            return self.other_key(kind, depth)
+        length = self.number()
+        return key_text(self.take(length), length)
+
+    cdef object other_key(self, int kind, int depth):
         if kind != TUPLE or depth >= MAX_DEPTH:
             return self.scalar(kind)
         return tuple([self.key(depth + 1) for _ in range(self.number())])
@@ -350,15 +390,15 @@ cdef class Decoder:
         cdef bint is_empty = False
         view.ndim, view.nbytes = self.byte(), itemsize
         if view.ndim > MAX_DIMS:
-            raise ProtocolError("a message's header has an array of too many dimensions")
+            refuse_header("has an array of too many dimensions")
         for dim in range(view.ndim):
             length = view.shape[dim] = self.number()
             is_empty |= length == 0
             if overflows(view.nbytes, length or 1, &view.nbytes) or view.nbytes >= VAST:
-                raise ProtocolError("a message's header has an array that is too large to exist")
+                refuse_header("has an array that is too large to exist")
         view.nbytes *= not is_empty
         if view.nbytes >= VAST - self.array_bytes:
-            raise ProtocolError("a message's header has arrays that are too large to exist")
+            refuse_header("has arrays that are too large to exist")
         self.array_bytes += view.nbytes
         self.arrays += 1
 
@@ -388,32 +428,39 @@ cdef class Decoder:
         if nbytes:
             (<Extent*>self.extents.take(sizeof(Extent)))[0] = Extent(start, nbytes)
 
-    cdef object tree(self, out, int depth):
+    cdef inline object tree(self, out, int depth):
         """Builds a plain tree, or fills a plain `out` that matches it. Else it raises NotPlain."""
-        cdef dict items
         kind = self.byte()
         if kind == ARRAY:
             return self.array(out, depth)
-        if kind < LIST:
-            if not (out is ABSENT or out is None or type(out) in (int, float, bool, str, bytes)):
-                raise NotPlain
-            return self.scalar(kind)
+        if kind >= LIST:
+            return self.container(kind, out, depth)
+        if not (out is ABSENT or is_scalar(out)):
+            raise NotPlain
+        return self.scalar(kind)
+
+    cdef object container(self, int kind, out, int depth):
+        cdef dict items
         if kind == TIE and out is ABSENT and self.large is not None:
             return self.large[self.number()]
         if kind > DICT:
             raise NotPlain
         count = self.branch(depth)
-        container = dict if kind == DICT else list if kind == LIST else tuple
-        if out is not ABSENT and (type(out) is not container or len(out) != count):
-            raise NotPlain
+        if out is not ABSENT:
+            container = dict if kind == DICT else list if kind == LIST else tuple
+            if type(out) is not container or len(out) != count:
+                raise NotPlain
         if kind != DICT:
             return self.sequence(kind == TUPLE, count, out, depth + 1)
         items = {} if out is ABSENT else out
         for _ in range(count):
             key = self.key(depth)
-            old = ABSENT if out is ABSENT else items[key]
+            if out is ABSENT:
+                items[key] = self.tree(out, depth + 1)
+                continue
+            old = items[key]
             new = self.tree(old, depth + 1)
-            if new is not old and (out is ABSENT or not self.is_dry):
+            if new is not old and not self.is_dry:
                 items[key] = new
         if len(items) != count:
             raise NotPlain
@@ -426,7 +473,7 @@ cdef class Decoder:
         for index in range(count):
             old = out[index]
             new = self.tree(old, depth)
-            if is_tuple and type(new) in (int, float, bool, str, bytes, type(None)):
+            if is_tuple and is_scalar(new):
                 raise NotPlain  # the tuple would have to be built anew
             if new is not old and not self.is_dry:
                 out[index] = new
@@ -468,10 +515,12 @@ cdef class Decoder:
     cdef object fresh(self, View* view, bint is_payload):
         """Makes a new array. A large one sits on its payload's buffer, which may be parked."""
         if view.is_tensor and self.modes is not None:
-            if modes.differ(self.modes):
+            if self.modes != current_modes():
                 raise NotPlain
             self.modes = None
         if view.nbytes <= SMALL:
+            if self.arrays == 1 and self.forecast is not None:
+                return self.forecast.take(view, self.order)
             return new_array(view, None)
         number = self.payload(view.nbytes) if is_payload else -1
         is_parked = is_payload and number < len(self.buffers)
@@ -519,7 +568,7 @@ cdef class Decoder:
         if kind == TIE:
             index = self.number()
             if index >= self.arrays:
-                raise ProtocolError("a message's header names an array that does not exist")
+                refuse_header("names an array that does not exist")
             return index
         count = self.branch(depth)
         first = self.scalar(self.byte()) if kind >= STATE_DICT else None
@@ -570,23 +619,29 @@ cdef class Decoder:
         return tree, self.leaves, self.scalars, self.classes, self.direct
 
 
-cdef list RECENT_KEYS = [""] * 1024
+cdef int refuse_header(str fault) except -1:
+    raise ProtocolError(f"a message's header {fault}")
+
+
+cdef bint is_scalar(value) except -1:
+    return value is None or type(value) in (int, float, bool, str, bytes)
+
+
+cdef list RECENT_KEYS = [""] * 1024  # all in ASCII
 
 
 cdef object key_text(char* data, Py_ssize_t length):
     """Decodes a key. Keys recur, and one that is kept needs no memory and has its hash ready."""
     cdef size_t place = 0
-    cdef Py_ssize_t kept_length
     if length > 128:
         return PyUnicode_DecodeUTF8(data, length, NULL)
     for at in range(length):
         place = 33 * place + <uint8_t>data[at]
-    text = RECENT_KEYS[place % 1024]
-    kept = PyUnicode_AsUTF8AndSize(text, &kept_length)
-    if kept == NULL:
-        PyErr_Clear()
-    if kept == NULL or kept_length != length or memcmp(kept, data, length):
-        text = RECENT_KEYS[place % 1024] = PyUnicode_DecodeUTF8(data, length, NULL)
+    text = <object>PySequence_Fast_ITEMS(RECENT_KEYS)[place % 1024]
+    if PyUnicode_GET_LENGTH(text) != length or memcmp(PyUnicode_DATA(text), data, length):
+        text = PyUnicode_DecodeUTF8(data, length, NULL)
+        if PyUnicode_IS_ASCII(text):
+            RECENT_KEYS[place % 1024] = text
     return text
 
 

@@ -34,7 +34,7 @@ cdef class Lock:
             PyThread_free_lock(self.gate)
 
     cdef inline void acquire(self) noexcept:
-        thread = PyThread_get_thread_ident()
+        thread = this_thread()
         if self.owner != thread:
             self.users += 1
             if self.users > 1:
@@ -81,6 +81,7 @@ cdef class Engine:
     cdef object isend, irecv, interrupt
     cdef object send_frame, receive_frame, frame_has_ended, leave_frame
     cdef bint is_restartable, spins_little, talks_to_itself
+    cdef bint has_put_off  # a fault or an interrupt, until the end of the present change
     cdef list polled, faults, abandoned
     cdef dict hellos  # by source: a buffer, and its receive if that is posted
     cdef int depth, unheard, unpulled, sleepers
@@ -301,9 +302,8 @@ cdef inline void enter(Engine engine) noexcept:
     engine.depth += 1
 
 
-cdef int leave(Engine engine) except -1:
-    if engine.depth == 1 and (engine.faults or engine.interrupt is not None or engine.sleepers
-                              or engine.talks_to_itself and has_own_work(engine.own)):
+cdef inline int leave(Engine engine) except -1:
+    if engine.depth == 1 and (engine.has_put_off or engine.sleepers or engine.talks_to_itself):
         return leave_slowly(engine)
     engine.depth -= 1
     engine.lock.release()
@@ -330,6 +330,7 @@ cdef int leave_slowly(Engine engine) except -1:
         raise
     finally:
         interrupt, engine.interrupt = engine.interrupt, None
+        engine.has_put_off = len(engine.faults) > 0
         engine.depth -= 1
         engine.lock.release()
     if interrupt is not None:
@@ -380,7 +381,7 @@ cdef bint is_deferred(Engine engine, error) except -1:
     """Keeps a signal's exception until the lock is released, unless it has one already."""
     if engine.interrupt is not None or not is_interrupt(error):
         return False
-    engine.interrupt = error
+    engine.interrupt, engine.has_put_off = error, True
     return True
 
 

@@ -151,6 +151,7 @@ cdef class Peer:
     cdef dict channel_flows, queues
     cdef Queue recent  # the one queue that is not in `queues`
     cdef Py_ssize_t unclaimed  # how many unexpected messages it has
+    cdef Forecast forecast
 
     cdef uint64_t serial  # counts the messages with payloads that were sent to it
     cdef readonly dict sending, receiving  # those whose payloads are in flight, by serial
@@ -172,7 +173,7 @@ cdef class Peer:
     def __cinit__(self, int rank):
         self.rank, self.state, self.flow, self.recent = rank, UNMET, Flow(0), Queue.__new__(Queue)
         self.channel_flows, self.queues, self.sending, self.receiving = {}, {}, {}, {}
-        self.unsent = []
+        self.unsent, self.forecast = [], Forecast.__new__(Forecast)
 
     cdef inline Flow flow_of(self, uint64_t tag):
         if tag < FIRST_CHANNEL_TAG:

@@ -254,6 +254,7 @@ class Guarded(Generic[_T]):
 class Handle:
     _operation: Operation
 
+def current_modes() -> tuple[Any, Any]: ...
 def current_call() -> Any: ...
 
 @disjoint_base

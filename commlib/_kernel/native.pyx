@@ -1,7 +1,7 @@
 # cython: language_level=3, binding=False, auto_pickle=False, cdivision=True, infer_types=True
 """The message kernel. It is one extension, so that the C compiler can inline across its parts.
 
-docs/architecture.md follows one message through them, and native.pyi lists what Python may call.
+docs/contributing.md follows one message through them, and native.pyi lists what Python may call.
 """
 
 cimport cython
@@ -23,13 +23,12 @@ from cpython.pythread cimport (
     PyThread_acquire_lock,
     PyThread_allocate_lock,
     PyThread_free_lock,
-    PyThread_get_thread_ident,
     PyThread_release_lock,
     PyThread_type_lock,
 )
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from cpython.time cimport monotonic
-from cpython.unicode cimport PyUnicode_DecodeUTF8
+from cpython.unicode cimport PyUnicode_DATA, PyUnicode_DecodeUTF8, PyUnicode_GET_LENGTH
 from cpython.weakref cimport PyWeakref_NewRef
 from libc.errno cimport EFAULT, ESRCH, errno
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
@@ -56,6 +55,7 @@ cdef extern from "Python.h":
     Py_ssize_t Py_REFCNT(PyObject* thing)
     bint Py_IsInitialized() nogil
     const char* PyUnicode_AsUTF8AndSize(object text, Py_ssize_t* size)
+    bint PyUnicode_IS_ASCII(object text)
     int PyIter_Send(object generator, object value, PyObject** result) except -1
 
 cdef extern from *:
@@ -82,6 +82,7 @@ cdef extern from "numpy/arrayobject.h":
         int flags, void* template)
 
 cdef extern from "system.h" nogil:
+    long this_thread()
     uint64_t load_word(uint64_t* word)
     void store_word(uint64_t* word, uint64_t value)
     void add_word(uint64_t* word, uint64_t change)
@@ -89,6 +90,7 @@ cdef extern from "system.h" nogil:
     void fence()
     void relax()
     void prefetch_to_read(char* start, char* end)
+    void prefetch_far(char* start, char* end)
     void prefetch_to_write(char* start, char* end)
     void page_in(char* start, size_t nbytes)
     void sleep_on(uint64_t* word, uint32_t value, double seconds)
@@ -96,11 +98,12 @@ cdef extern from "system.h" nogil:
     int open_nameless(const char* name)
     Py_ssize_t copy_between(bint write, int pid, iovec* own, iovec* theirs, long count)
     int sched_yield()
+    int leading_zeros "__builtin_clzll"(uint64_t number)
     bint overflows "__builtin_mul_overflow"(Py_ssize_t a, int64_t b, Py_ssize_t* product)
 
 cdef object OrderedDict, Ext, NUMERIC, BY_NAME, NAMES, BYTE, allocate
 cdef object CommError, PeerError, ProtocolError, UsageError, TransportError, is_interrupt
-cdef object ListNode, TupleNode, DictNode, ClassNode, extension, restore, format_for, modes
+cdef object ListNode, TupleNode, DictNode, ClassNode, extension, restore, format_for
 
 from collections import OrderedDict
 from operator import methodcaller
@@ -108,7 +111,7 @@ from sys import modules
 
 from msgspec.msgpack import Ext
 
-from commlib.arrays import LOADED, WITHOUT_GPU, modes
+from commlib.arrays import LOADED, WITHOUT_GPU
 from commlib.arrays.dtypes import BY_NAME, BYTE, NAMES, NUMERIC
 from commlib.arrays.memory import RECYCLED_FROM, allocate
 from commlib.errors import CommError, PeerError, ProtocolError, UsageError
@@ -126,6 +129,7 @@ cdef Py_ssize_t POOLED = RECYCLED_FROM
 cnp.import_array()
 
 include "arrays.pxi"
+include "modes.pxi"
 include "codec.pxi"
 include "match.pxi"
 include "payloads.pxi"

@@ -161,40 +161,54 @@ cdef class Run(Content):
             yield [task.send_note(self, task.rank + step) for step in reversed(children)]
 
 
-cpdef bytes riding_note(list runs, bytes tail):
-    """Gives the runs' values, each padded to 16 bytes, and then `tail`."""
+cdef Py_ssize_t riding_bytes(list runs) except -1:
     cdef Run run
-    cdef Py_ssize_t at = 0
+    cdef Py_ssize_t nbytes = 0
     for run in runs:
-        at += run.nbytes + 15 & -16
-    note = PyBytes_FromStringAndSize(NULL, at + len(tail))
-    into = PyBytes_AS_STRING(note)
+        nbytes += run.nbytes + 15 & -16
+    return nbytes
+
+
+cdef int write_riders(list runs, char* into) except -1:
+    """Writes the runs' values, each padded to 16 bytes."""
+    cdef Run run
     for run in runs:
         run.piece(0, run.nbytes, READ_SOURCE).apply(into)
         memset(into + run.nbytes, 0, -run.nbytes & 15)
         into += run.nbytes + 15 & -16
-    copy(into, tail, len(tail))
+
+
+def riding_note(list runs not None, bytes tail not None):
+    """Gives the runs' values, and then `tail`."""
+    nbytes = riding_bytes(runs)
+    note = PyBytes_FromStringAndSize(NULL, nbytes + len(tail))
+    write_riders(runs, PyBytes_AS_STRING(note))
+    copy(PyBytes_AS_STRING(note) + nbytes, tail, len(tail))
     return note
 
 
-def add_notes(list runs not None, dict notes not None, int size):
-    add_in_order(runs, [notes.get(rank) for rank in range(size)])
+def add_notes(list runs not None, dict by_rank not None, int size):
+    cdef Notes notes = Notes.__new__(Notes, size)
+    cdef bytes note
+    for rank in range(size):
+        note = by_rank.get(rank) or b""
+        copy(notes.add(rank, len(note)), note, len(note))
+    add_in_order(runs, notes, size)
 
 
-cdef int add_in_order(list runs, list notes) except -1:
-    """Reduces every rank's `riding_note` into the runs' targets. It works in rank 0's note."""
+cdef int add_in_order(list runs, Notes notes, int size) except -1:
+    """Reduces every rank's riders into the runs' targets. It works in rank 0's note."""
     cdef Run run
-    cdef Py_ssize_t at = 0
-    cdef bytes note, total = notes[0]
+    cdef Py_ssize_t at = 0, nbytes
+    total = notes.find(0, &nbytes)
     for run in runs:
-        for rank in range(len(notes)):
-            note = notes[rank]
-            if note is None or len(note) < at + (run.nbytes + 15 & -16):
+        for rank in range(size):
+            note = notes.find(rank, &nbytes)
+            if note == NULL or nbytes < at + (run.nbytes + 15 & -16):
                 raise ProtocolError("a rank's part of a reduction has the wrong length")
             if rank:
-                into = <char*>total + at
-                run.arithmetic.apply(into, into, <char*>note + at, run.nbytes, False)
-        run.piece(0, run.nbytes, WRITE_TARGET).apply(<char*>total + at)
+                run.arithmetic.apply(total + at, total + at, note + at, run.nbytes, False)
+        run.piece(0, run.nbytes, WRITE_TARGET).apply(total + at)
         at += run.nbytes + 15 & -16
 
 
@@ -227,13 +241,14 @@ cdef class PlainReduction(Steps):
                 task.result_of(<Operation>operation)
         elif self.agrees:
             self.agreement = Agreement.__new__(Agreement)
-            note = riding_note(self.runs, b"") if plan.rides else None
-            self.agreement.set_up(task, plan.signature, plan.digest, note)
+            self.agreement.set_up(task, plan.signature, plan.digest)
+            if plan.rides:
+                write_riders(self.runs, self.agreement.add_note(task.rank, riding_bytes(self.runs)))
         if self.agrees and (waiting := self.agreement.next_round()) is not None:
             return waiting
         agreement, self.agreement = self.agreement, None
         if plan.rides and agreement.digest:
-            add_in_order(self.runs, agreement.notes)
+            add_in_order(self.runs, agreement.notes, task.size)
             return None
         self.generator, task.waiting = self.after(agreement, task), None
         return Steps.resume(self, task)

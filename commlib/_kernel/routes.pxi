@@ -11,6 +11,7 @@ cdef enum:
     AHEAD = 2 << 10  # bytes that are prefetched at a time
     RINGS = 0  # a bell's words
     SLEEPERS = 16
+    HINT = 16  # a ring's word that says how far its writer has come, if it is in mid-frame
 
 RING_BYTES = RECORDS_AT + RING + RECORD
 cdef object IS_DONE = methodcaller("done")
@@ -32,6 +33,9 @@ cdef class Route:
 
     cdef char* reserve(self, Py_ssize_t* room) except NULL:
         """Says where the next frame can be written, and how long it may be. Promises nothing."""
+
+    cdef void hint(self, Py_ssize_t size) noexcept:
+        """Is told that so many bytes have been written there."""
 
     cdef int commit(self, Py_ssize_t size) except -1:
         """Sends what was written there, after putting `size` in its first word."""
@@ -55,9 +59,9 @@ cdef class Route:
 @cython.final
 cdef class BackendRoute(Route):
     """Transfers by a `P2PBackend`."""
-    cdef bytearray outbox
+    cdef bytearray outbox, spare  # the latter held a frame that has been sent
     cdef object inbox, arrival  # the receive of the next frame
-    cdef list sending  # the transfers of frames, and their sizes
+    cdef list sending  # the transfers of frames, and their bytes
     cdef Py_ssize_t sending_bytes
     cdef list pulled  # the sends that wait for their turn on the pull lane
 
@@ -72,18 +76,23 @@ cdef class BackendRoute(Route):
 
     cdef int commit(self, Py_ssize_t size) except -1:
         (<Head*>PyByteArray_AS_STRING(self.outbox)).length = size
-        frame = new_bytearray(size)
+        frame, self.spare = self.spare, None
+        if frame is None or Py_REFCNT(<PyObject*>frame) > 1:
+            frame = new_bytearray(0)
+        PyByteArray_Resize(frame, size)
         copy(PyByteArray_AS_STRING(frame), PyByteArray_AS_STRING(self.outbox), size)
         self.send_bytes(frame, FRAME_LANE)
 
     cdef int send_bytes(self, data, int lane) except -1:
         transfer = start_transfer(self.engine, self.engine.send_frame, data, self.peer.rank, lane)
-        self.sending.append((transfer, len(data)))
+        self.sending.append((transfer, data))
         self.sending_bytes += len(data)
 
     cdef int reap(self) except -1:
         while self.sending and self.frame_has_ended((<tuple>self.sending[0])[0], 1):
-            self.sending_bytes -= <Py_ssize_t>(<tuple>self.sending[0])[1]
+            data = (<tuple>self.sending[0])[1]
+            self.sending_bytes -= len(data)
+            self.spare = data if type(data) is bytearray and len(data) <= SMALL else None
             drop_first(self.sending)
 
     cdef inline bint frame_has_ended(self, transfer, int polls) except -1:
@@ -219,6 +228,7 @@ cdef int note_fault(Engine engine, int rank, error) except -1:
     fault = TransportError(error)  # which raises a signal handler's exception again
     if peer is None or not peer.is_faulty:
         engine.faults.append((peer, fault))
+        engine.has_put_off = True
     if peer is not None:
         peer.is_faulty = True
 
@@ -269,7 +279,7 @@ cdef class Ring(Route):
     stops in mid-frame has shown nothing of it. The first word counts the bytes that have been read.
     """
     cdef Region going, coming, bell
-    cdef uint64_t written, freed, read
+    cdef uint64_t written, freed, read, fetched
     cdef Py_ssize_t last_size, owned  # of the last frame; of the next one's lines
     cdef readonly Neighbour neighbour  # None in a rank's ring to itself
 
@@ -293,6 +303,9 @@ cdef class Ring(Route):
         cdef uint64_t used = self.written - self.freed
         room[0] = 0 if used >= RING else min(RECORD, RING - <Py_ssize_t>used - LINE)
         return self.record(self.going, self.written)
+
+    cdef void hint(self, Py_ssize_t size) noexcept:
+        store_word(<uint64_t*>self.going.data + HINT, self.written + size)
 
     cdef int commit(self, Py_ssize_t size) except -1:
         length = <uint64_t*>self.record(self.going, self.written)
@@ -319,12 +332,24 @@ cdef class Ring(Route):
                 prefetch_to_read(frame[0] + LINE, frame[0] + min(size, AHEAD))
                 self.read += size + LINE - 1 & -LINE
                 return size
+            if self.fetch_ahead(frame[0]):
+                continue
             # Meanwhile, take the lines of the next outgoing frame from its reader's cache.
             following, start = self.record(self.going, self.written), self.owned
             self.owned = min(start + AHEAD, self.last_size + LINE)
             prefetch_to_write(following + start, following + self.owned)
             relax()
         return 0
+
+    cdef inline bint fetch_ahead(self, char* frame) noexcept:
+        """Brings in what has been written of a frame that is not yet whole. True if any was."""
+        cdef uint64_t start = max(self.fetched, self.read + LINE)
+        cdef uint64_t end = load_word(<uint64_t*>self.coming.data + HINT)
+        if end <= start:
+            return False
+        self.fetched = end = min(end, start + HINT_STEP)
+        prefetch_far(frame + (start - self.read), frame + (end - self.read))
+        return True
 
     cdef void release(self) noexcept:
         store_word(<uint64_t*>self.coming.data, self.read)

@@ -4,6 +4,7 @@
  */
 #include <errno.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <sched.h>
 #include <stdint.h>
 #include <sys/uio.h>
@@ -13,6 +14,7 @@
 _Static_assert(sizeof(void *) == 8 && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
                "commlib needs a 64-bit little-endian processor");
 
+#define this_thread() ((long)pthread_self())
 #define load_word(word) __atomic_load_n(word, __ATOMIC_ACQUIRE)
 #define store_word(word, value) __atomic_store_n(word, value, __ATOMIC_RELEASE)
 #define add_word(word, change) __atomic_fetch_add(word, change, __ATOMIC_SEQ_CST)
@@ -32,6 +34,11 @@ static inline int swap_word(uint64_t *word, uint64_t old, uint64_t value) {
 
 static inline void prefetch_to_read(char *line, char *end) {
     for (; line < end; line += 64) __builtin_prefetch(line);
+}
+
+/* Stops short of the first-level cache, which a long frame would overrun. */
+static inline void prefetch_far(char *line, char *end) {
+    for (; line < end; line += 64) __builtin_prefetch(line, 0, 2);
 }
 
 static inline void prefetch_to_write(char *line, char *end) {

@@ -46,7 +46,7 @@ cdef class Task(Operation):
         else:
             self.steps = Steps.__new__(Steps)
             self.steps.collective, self.steps.generator = collective, collective.exchange(self)
-        self.modes = None if blocking else modes.current()
+        self.modes = None if blocking else current_modes()
         self.started = [] if group.engine.isolates else None
         # The peers cannot tell whether an interrupted call will be made again, or skipped.
         note_call(self).is_critical = True
@@ -105,7 +105,7 @@ cdef class Task(Operation):
         group = self.group
         if self.finished or self.worker:
             return self.finished
-        self.worker = PyThread_get_thread_ident()
+        self.worker = this_thread()
         try:
             while not self.finished and group.tasks[0] is self and self.can_resume():
                 try:
@@ -163,7 +163,7 @@ cdef class Task(Operation):
         if self.modes is None:
             return self.steps.finish(is_waiter)
         try:
-            return modes.within(self.modes, finish_steps, self.steps, is_waiter)
+            return self.group.within(self.modes, finish_steps, self.steps, is_waiter)
         except BaseException as error:
             if is_interrupt(error):  # finishing cannot be done twice
                 self.group.engine.break_off(self.name, error)
@@ -187,6 +187,44 @@ def finish_steps(Steps steps not None, bint is_waiter):
     return steps.finish(is_waiter)
 
 
+cdef bytearray spare_notes = None  # the buffer of the last `Notes`, which saves the next a malloc
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(4)
+cdef class Notes:
+    """A note from any of the ranks, each on a 16-byte boundary of one buffer."""
+    cdef Encoder store  # starts with the offset and the length of each rank's note
+
+    def __cinit__(self, Py_ssize_t ranks):
+        global spare_notes
+        self.store = new_encoder(NULL, 0, VAST)
+        if spare_notes is not None:
+            self.store.spare, spare_notes = spare_notes, None
+            self.store.start = PyByteArray_AS_STRING(self.store.spare)
+            self.store.room = len(self.store.spare)
+        memset(self.store.take(16 * ranks), 0, 16 * ranks)
+
+    def __dealloc__(self):
+        global spare_notes
+        if self.store is not None and self.store.room <= 512 << 10:
+            spare_notes = self.store.spare
+
+    cdef char* add(self, Py_ssize_t rank, Py_ssize_t nbytes) except NULL:
+        """Gives the place for a rank's note. The other notes may move."""
+        note = self.store.take(nbytes + 15 & -16)
+        entry = <Py_ssize_t*>self.store.start + 2 * rank
+        entry[0], entry[1] = note - self.store.start, nbytes
+        return note
+
+    cdef inline char* find(self, Py_ssize_t rank, Py_ssize_t* nbytes) noexcept:
+        """Gives a rank's note, or NULL."""
+        entry = <Py_ssize_t*>self.store.start + 2 * rank
+        nbytes[0] = entry[1]
+        return self.store.start + entry[0] if entry[0] else NULL
+
+
 @cython.final
 cdef class Agreement(Content):
     """The round that opens every collective: do all ranks mean the same thing?
@@ -197,7 +235,7 @@ cdef class Agreement(Content):
     cdef Task task
     cdef object signature
     cdef bytes digest  # empty once any two ranks are known to differ
-    cdef list notes  # by rank, once there is any
+    cdef Notes notes  # once there is any
     cdef Receive receive  # of the present round
     cdef list mail  # (source, destination, bytes)
     cdef Py_ssize_t distance, horizon
@@ -205,45 +243,47 @@ cdef class Agreement(Content):
     def __init__(self, Task task not None, signature, note, letters):
         """With no signature, nothing is compared."""
         digest = b"" if signature is None else signature.digest
-        self.set_up(task, signature, digest, None if note is None else bytes(note))
+        self.set_up(task, signature, digest)
+        if note is not None:
+            text = bytes(note)
+            copy(self.add_note(task.rank, len(text)), text, len(text))
         if letters:
             self.mail = [(task.rank, dst, bytes(letter)) for dst, letter in letters.items()]
 
-    cdef int set_up(self, Task task, signature, bytes digest, bytes note) except -1:
+    cdef int set_up(self, Task task, signature, bytes digest) except -1:
         engine = task.group.engine
         self.task, self.signature, self.digest, self.distance = task, signature, digest, 1
         if signature is not None and task.label is not None:
             self.digest += b"=" + task.label.encode("utf-8", "surrogatepass")
-        if note is not None:
-            self.keep_note(task.rank, note)
         self.horizon = engine.gpu_order.horizon() if engine.gpu_in_use else 0
 
     cdef int write(self, Encoder encoder) except -1:
-        cdef Py_ssize_t rank = self.task.rank, size = self.task.size, src, dst
+        cdef Py_ssize_t rank = self.task.rank, size = self.task.size, src, dst, nbytes
         cdef bytes text
-        encoder.node(BYTES, len(self.digest), self.digest)
+        encoder.text(BYTES, len(self.digest), self.digest)
         encoder.number(self.horizon)
         # This rank has heard from the `distance` ranks behind it. The peer has the farthest few.
         for behind in range(0 if self.notes is None else min(self.distance, size - self.distance)):
             src = rank - behind + size * (behind > rank)
-            if (text := <bytes>self.notes[src]) is not None:
+            note = self.notes.find(src, &nbytes)
+            if note != NULL:
                 encoder.number(2 * src)
-                encoder.node(BYTES, len(text), text)
+                encoder.text(BYTES, nbytes, note)
         mail, self.mail = self.mail, None
         for at in range(0 if mail is None else len(mail)):
             src, dst, text = mail[at]
             # A letter moves in the rounds whose distances add up to its way.
             if (dst - rank + size) % size & self.distance:
                 encoder.number(2 * (src * size + dst) + 1)
-                encoder.node(BYTES, len(text), text)
+                encoder.text(BYTES, len(text), text)
             else:
                 self.keep_letter(src, dst, text)
         encoder.array_bytes = encoder.size - HEAD
 
-    cdef int keep_note(self, Py_ssize_t src, bytes text) except -1:
+    cdef inline char* add_note(self, Py_ssize_t src, Py_ssize_t nbytes) except NULL:
         if self.notes is None:
-            self.notes = [None] * self.task.size
-        self.notes[src] = text
+            self.notes = Notes.__new__(Notes, self.task.size)
+        return self.notes.add(src, nbytes)
 
     cdef int keep_letter(self, Py_ssize_t src, Py_ssize_t dst, bytes text) except -1:
         if self.mail is None:
@@ -265,7 +305,9 @@ cdef class Agreement(Content):
             if number & 1:
                 self.keep_letter(number // 2 // size, number // 2 % size, decoder.scalar(BYTES))
             else:
-                self.keep_note(number >> 1, decoder.scalar(BYTES))
+                length = decoder.number()
+                note = decoder.take(length)
+                copy(self.add_note(number >> 1, length), note, length)
 
     cdef list next_round(self):
         """Ends one round and starts the next. Gives what to wait for, or None after the last."""
@@ -282,11 +324,18 @@ cdef class Agreement(Content):
 
     def rounds(self):
         """Gives everyone's notes. If signatures differ, all raise, and show who passed what."""
+        cdef Py_ssize_t nbytes
         while (waiting := self.next_round()) is not None:
             yield waiting
         if self.signature is not None and not self.digest:
             yield from self.signature.explain(self.task)
-        return {rank: note for rank, note in enumerate(self.notes or ()) if note is not None}
+        notes = {}
+        for rank in range(0 if self.notes is None else self.task.size):
+            note = self.notes.find(rank, &nbytes)
+            if note != NULL:
+                notes[rank] = note[:nbytes]
+        self.notes = None
+        return notes
 
     def letters(self):
         """Gives the letters to this rank, by their senders."""

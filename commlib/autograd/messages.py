@@ -23,7 +23,6 @@ from commlib import (
     Request,
     UsageError,
 )
-from commlib.arrays import modes
 from commlib.autograd.tape import (
     Edge,
     Gradients,
@@ -35,6 +34,7 @@ from commlib.autograd.tape import (
 )
 from commlib.autograd.trees import trainable
 from commlib.eager import eager
+from commlib.runtime import modes
 
 _T = TypeVar("_T")
 _MARK = "commlib.autograd"

@@ -6,10 +6,9 @@ import sys
 from typing import Any
 
 from commlib._kernel import Message, Receive
-from commlib.arrays import modes
 from commlib.errors import CommError, MismatchError, ProtocolError, UsageError
 from commlib.interrupts import reraise_interrupt
-from commlib.runtime import undoing
+from commlib.runtime import modes, undoing
 from commlib.runtime.devices import Devices, Room
 from commlib.trees.layout import Layout, read_message
 from commlib.trees.out_tree import OutTree, runs_users_code

@@ -14,7 +14,7 @@ from commlib.errors import CommError, CommTimeout, UsageError
 from commlib.interrupts import reraise_interrupt
 from commlib.peers.membership import closed_before
 from commlib.protocol import DeviceCollectives, HostCollectives
-from commlib.runtime import deadlines, receiving, tasks
+from commlib.runtime import deadlines, modes, receiving, tasks
 from commlib.runtime.devices import StreamChoice
 from commlib.runtime.engine import Engine
 from commlib.runtime.report import error_in, title_of
@@ -43,6 +43,7 @@ class GroupView(kernel.Group):
     refuse_late = staticmethod(receiving.refuse_late)
     obstacle = staticmethod(tasks.obstacle)
     fail_task = staticmethod(tasks.fail)
+    within = staticmethod(modes.within)
 
     def __init__(self, engine: Engine, id: int, members: tuple[int, ...]) -> None:
         super().__init__(engine, id, members)

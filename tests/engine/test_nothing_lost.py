@@ -1,6 +1,7 @@
 """Whatever goes wrong in a call, its error is true, and no message is lost or changed."""
 
 import dataclasses
+import gc
 import itertools
 import os
 import resource
@@ -178,6 +179,7 @@ def test_a_scalar_in_out_gives_way_to_the_messages(comm):
 
 @contextmanager
 def memory_limited(room):
+    gc.collect()  # or an earlier test's arrays could be freed later, and make more room
     before = resource.getrlimit(resource.RLIMIT_AS)
     used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (used + room, before[1]))
@@ -239,3 +241,30 @@ def test_a_transport_that_runs_out_names_it_and_blames_no_peer(monkeypatch, meth
 
     monkeypatch.setitem(registry.installed(), "vendor", SimpleNamespace(load=lambda: start))
     run_ranks(work, 2, backend="vendor", deadline=60)
+
+
+@pytest.mark.ranks(2, backends=PROCESSES)
+def test_an_array_that_is_made_ahead_never_shows(comm):
+    """A waiting receive makes its array early, if the last two were alike."""
+    torch = pytest.importorskip("torch")
+    kinds = [((2, 3), "float32"), ((3, 2), "float32"), ((3, 2), "int32"), ((6,), "int32")]
+    kinds += [((), "int32"), ((0, 2), "int32")]
+    arrays = [
+        np.full(shape, 7 * n + i, dtype) for n, (shape, dtype) in enumerate(kinds) for i in range(3)
+    ]
+    sent = [*arrays, *map(torch.tensor, arrays[::-1]), *map(torch.tensor, arrays[:3])]
+    got = []
+    for number, message in enumerate(sent):
+        if comm.rank == 0:
+            comm.recv(1)
+            comm.send(message, 1)
+            continue
+        with torch.inference_mode(number % 2 == 0), pytest.raises(commlib.CommTimeout):
+            comm.recv(0, timeout=0)
+        comm.send(None, 0)
+        with torch.inference_mode(number % 2 == 1):
+            got.append(comm.irecv(0).wait() if number % 5 == 0 else comm.recv(0))
+        assert not torch.is_tensor(message) or got[-1].is_inference() == number % 2
+    for message, each in zip(sent, got):
+        assert (type(each), each.dtype, each.shape) == (type(message), message.dtype, message.shape)
+        assert (each == message).all()

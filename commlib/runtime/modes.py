@@ -10,37 +10,11 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
+from commlib._kernel import current_modes as current
+
+__all__ = ["current", "within"]
 _T = TypeVar("_T")
 Modes = tuple[Any, Any]  # torch's and JAX's, or None for one that has not been imported
-
-_imported: dict[str, Any] = {}
-
-
-def _module(name: str) -> Any:
-    module = sys.modules.get(name)
-    if module is None or name in _imported:
-        return module
-    if getattr(module.__spec__, "_initializing", False):
-        return None  # another thread may be in the middle of the import
-    return _imported.setdefault(name, module)
-
-
-def current() -> Modes:
-    torch = _imported.get("torch") or _module("torch")
-    jax = _module("jax") if "jax" in sys.modules else None
-    of_torch = of_jax = None
-    if torch is not None:
-        # Asking for the default device is slow, and it is set by a mode on this stack.
-        device = torch.get_default_device() if torch._C._len_torch_function_stack() else None
-        of_torch = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), device
-    if jax is not None:
-        of_jax = jax.config.jax_enable_x64, jax.config.jax_default_device
-    return of_torch, of_jax
-
-
-def differ(modes: Modes | None) -> bool:
-    """True if these are some other place's modes."""
-    return modes is not None and modes != current()
 
 
 def within(modes: Modes | None, function: Callable[..., _T], *arguments: Any) -> _T:
@@ -49,7 +23,8 @@ def within(modes: Modes | None, function: Callable[..., _T], *arguments: Any) ->
     with ExitStack() as stack:
         for name, wanted, present in zip(("torch", "jax"), modes, now):
             if wanted is not None and wanted != present:
-                (_enter_torch if name == "torch" else _enter_jax)(stack, _imported[name], *wanted)
+                enter = _enter_torch if name == "torch" else _enter_jax
+                enter(stack, sys.modules[name], *wanted)
         return function(*arguments)
 
 
