@@ -29,12 +29,17 @@ def restartable(method: _Method) -> _Method:
 
 
 class BareCalls(NamedTuple):
-    """A transport's own compiled functions, with which a small message runs no Python."""
+    """A transport's own compiled functions, with which a small message runs no Python.
 
-    isend: Callable[[Bytes, int, int], Any]  # as the backend's, but its result may be anything
-    irecv: Callable[[memoryview, int, int], Any]  # the same; it is never given ANY_SOURCE
-    done: Callable[[Any], bool]  # takes either one's result
-    adopt: Callable[[Any], None]  # takes an unfinished receive, before `close` or `abort`
+    Their transfers are persistent, as in MPI: one that has ended can be started again.
+    """
+
+    make_send: Callable[[Bytes, int, int], Any]  # takes what `isend` takes, and starts nothing
+    make_receive: Callable[[memoryview, int, int], Any]  # the same; it never gets ANY_SOURCE
+    start: Callable[[Any], None]  # this and the rest take a result of those two
+    done: Callable[[Any], bool]
+    free: Callable[[Any], None]  # for a transfer that has ended
+    adopt: Callable[[Any], None]  # for one that `close` or `abort` must cancel and free
 
 
 class Transfer(Protocol):

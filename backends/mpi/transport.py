@@ -49,7 +49,9 @@ class MpiBackend:
         self._receives: dict[int, Request] = {}  # which closing must cancel
         self._numbers = count()
         self._prune_at = _PRUNE_AT
-        self.bare_calls = BareCalls(self._isend, self._irecv, MPI.Request.Test, self._adopt)
+        self._adopted: list[MPI.Prequest] = []
+        makers, kind = (self._comm.Send_init, self._comm.Recv_init), MPI.Prequest
+        self.bare_calls = BareCalls(*makers, kind.Start, kind.Test, kind.Free, self._adopted.append)
         self.gpu = cuda_aware.transport(self._origin) if job.use_gpu and self.thread_safe else None
         self._is_funneled = MPI.Query_thread() < MPI.THREAD_SERIALIZED
         # MPI_Finalize starts by deleting COMM_SELF's attributes, and allows no call once it ends.
@@ -88,9 +90,6 @@ class MpiBackend:
         start = map(Request, map(self._irecv, ((into, _BYTE),), (source,), (lane,)))
         return [*map(self._receives.setdefault, self._numbers, start)][0]
 
-    def _adopt(self, receive: MPI.Request) -> None:
-        self._receives[next(self._numbers)] = Request(receive)
-
     def idle(self, seconds: float) -> None:
         if seconds:
             time.sleep(seconds)
@@ -112,8 +111,9 @@ class MpiBackend:
         comm.Set_errhandler(MPI.ERRORS_RETURN)
         return MpiCollectives(comm)
 
-    def _cancel_receives(self) -> list[Request]:
-        pending = list(filter(None, self._receives.values()))
+    def _cancel_receives(self) -> list[MPI.Request]:
+        pending: list[MPI.Request] = list(filter(None, self._receives.values()))
+        pending += [request for request in self._adopted if not request.Test()]
         self._receives = {}
         for request in pending:
             request.Cancel()
@@ -123,6 +123,8 @@ class MpiBackend:
         if not MPI.Is_finalized():
             self._forget_finalize()
             MPI.Request.Waitall(self._cancel_receives())
+            while self._adopted:
+                self._adopted.pop().Free()
             self._comm.Free()
             self._origin.Free()
 
@@ -131,3 +133,4 @@ class MpiBackend:
         if not MPI.Is_finalized():
             self._forget_finalize()
             _ABANDONED.extend(request for request in self._cancel_receives() if not request.Test())
+            _ABANDONED.extend(self._adopted)

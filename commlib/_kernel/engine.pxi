@@ -79,7 +79,7 @@ cdef class Engine:
 
     cdef Lock lock
     cdef object isend, irecv, interrupt
-    cdef object send_frame, receive_frame, frame_has_ended, leave_frame
+    cdef object make_send, make_receive, start_frame, frame_has_ended, free_frame, leave_frame
     cdef bint is_restartable, spins_little, talks_to_itself
     cdef bint has_put_off  # a fault or an interrupt, until the end of the present change
     cdef list polled, faults, abandoned
@@ -101,8 +101,9 @@ cdef class Engine:
             hasattr(call, "is_restartable") and not hasattr(call, "__wrapped__")
             for call in (self.isend, self.irecv)])
         bare = getattr(backend, "bare_calls", None) if self.is_restartable else None
-        calls = bare or (self.isend, self.irecv, IS_DONE, None)
-        self.send_frame, self.receive_frame, self.frame_has_ended, self.leave_frame = calls
+        calls = bare or (self.isend, self.irecv, None, IS_DONE, None, None)
+        self.make_send, self.make_receive, self.start_frame = calls[:3]
+        self.frame_has_ended, self.free_frame, self.leave_frame = calls[3:]
         self.lock = Lock() if self.threaded else ONE_AT_A_TIME
         self.senders, self.unanswered, self.held, self.discards, self.asks = {}, {}, {}, {}, {}
         self.unfinished, self.snapshots, self.deferred, self.peers = {}, {}, {}, {}
@@ -280,7 +281,7 @@ cdef class Engine:
         self.hellos, self.polled, self.nudge, self.unanswered = {}, [], None, {}
         for peer in self.peers.values():
             return_frame(peer)
-            peer.backend.leave_arrival()
+            peer.backend.leave_frames()
             peer.state, peer.ring, peer.listening = LOST, None, False
             peer.going = peer.coming = peer.backend
         return in_use
@@ -395,7 +396,7 @@ cdef int greet(Engine engine, peer, hello) except -1:
 
 cdef int send_hello(Engine engine, Peer peer, hello) except -1:
     peer.greeted = True
-    peer.backend.send_bytes(hello, HELLO_LANE)
+    peer.backend.send(new_frame(hello, HELLO_LANE))
     keep_polling(engine, peer)
 
 

@@ -57,11 +57,26 @@ cdef class Route:
 
 
 @cython.final
+cdef class Frame:
+    """A buffer for frames, and its transfer. With `BareCalls`, that transfer serves many times."""
+    cdef object buffer, transfer
+    cdef Py_ssize_t size
+    cdef int lane
+
+
+cdef Frame new_frame(buffer, int lane):
+    cdef Frame frame = Frame.__new__(Frame)
+    frame.buffer, frame.size, frame.lane = buffer, len(buffer), lane
+    return frame
+
+
+@cython.final
 cdef class BackendRoute(Route):
     """Transfers by a `P2PBackend`."""
-    cdef bytearray outbox, spare  # the latter held a frame that has been sent
-    cdef object inbox, arrival  # the receive of the next frame
-    cdef list sending  # the transfers of frames, and their bytes
+    cdef bytearray outbox
+    cdef Frame inbox, spare  # the latter has been sent, and may carry the next of its size
+    cdef bint is_receiving
+    cdef list sending  # frames
     cdef Py_ssize_t sending_bytes
     cdef list pulled  # the sends that wait for their turn on the pull lane
 
@@ -75,47 +90,67 @@ cdef class BackendRoute(Route):
         return PyByteArray_AS_STRING(self.outbox)
 
     cdef int commit(self, Py_ssize_t size) except -1:
+        cdef Frame frame
         (<Head*>PyByteArray_AS_STRING(self.outbox)).length = size
-        frame, self.spare = self.spare, None
-        if frame is None or Py_REFCNT(<PyObject*>frame) > 1:
-            frame = new_bytearray(0)
-        PyByteArray_Resize(frame, size)
-        copy(PyByteArray_AS_STRING(frame), PyByteArray_AS_STRING(self.outbox), size)
-        self.send_bytes(frame, FRAME_LANE)
+        if self.spare is None or self.spare.size != size:
+            frame = new_frame(new_bytearray(size), FRAME_LANE)
+        else:
+            frame, self.spare = self.spare, None
+        copy(PyByteArray_AS_STRING(frame.buffer), PyByteArray_AS_STRING(self.outbox), size)
+        self.send(frame)
 
-    cdef int send_bytes(self, data, int lane) except -1:
-        transfer = start_transfer(self.engine, self.engine.send_frame, data, self.peer.rank, lane)
-        self.sending.append((transfer, data))
-        self.sending_bytes += len(data)
+    cdef int send(self, Frame frame) except -1:
+        self.start(frame, self.engine.make_send)
+        self.sending.append(frame)
+        self.sending_bytes += frame.size
+
+    cdef int start(self, Frame frame, make) except -1:
+        engine = self.engine
+        if frame.transfer is None or engine.start_frame is None:
+            frame.transfer = start_transfer(engine, make, frame.buffer, self.peer.rank, frame.lane)
+        if engine.start_frame is not None and frame.transfer is not ABSENT:
+            try:
+                engine.start_frame(frame.transfer)
+            except BaseException as error:
+                frame.transfer = ABSENT
+                note_transport_error(engine, self.peer.rank, error)
 
     cdef int reap(self) except -1:
-        while self.sending and self.frame_has_ended((<tuple>self.sending[0])[0], 1):
-            data = (<tuple>self.sending[0])[1]
-            self.sending_bytes -= len(data)
-            self.spare = data if type(data) is bytearray and len(data) <= SMALL else None
+        cdef Frame frame
+        while self.sending and self.has_ended(<Frame>self.sending[0], 1):
+            frame = <Frame>self.sending[0]
+            self.sending_bytes -= frame.size
             drop_first(self.sending)
+            if self.engine.free_frame is not None:
+                if frame.lane == FRAME_LANE:
+                    frame, self.spare = self.spare, frame
+                if frame is not None:
+                    self.engine.free_frame(frame.transfer)
 
-    cdef inline bint frame_has_ended(self, transfer, int polls) except -1:
-        return has_ended(self.engine, self.engine.frame_has_ended, transfer, self.peer.rank, polls)
+    cdef inline bint has_ended(self, Frame frame, int polls) except -1:
+        engine = self.engine
+        return has_ended(engine, engine.frame_has_ended, frame.transfer, self.peer.rank, polls)
 
-    cdef int leave_arrival(self) except -1:
-        """Hands the receive of the next frame to the backend, whose closing will cancel it."""
-        if not (self.arrival is None or self.arrival is ABSENT or self.engine.leave_frame is None):
-            self.engine.leave_frame(self.arrival)
-            self.arrival = ABSENT
+    cdef int leave_frames(self) except -1:
+        """Hands the persistent transfers to the backend, whose closing cancels and frees them."""
+        cdef Frame frame
+        for frame in () if self.engine.leave_frame is None else (self.inbox, self.spare):
+            if not (frame is None or frame.transfer is None or frame.transfer is ABSENT):
+                self.engine.leave_frame(frame.transfer)
+                frame.transfer = ABSENT
 
     cdef Py_ssize_t peek(self, char** frame, int polls) except -1:
-        engine = self.engine
         if self.inbox is None:
-            self.inbox = memoryview(new_bytearray(FRAME_BYTES))
-        if self.arrival is None:
-            self.arrival = start_transfer(
-                engine, engine.receive_frame, self.inbox, self.peer.rank, FRAME_LANE)
-        if self.sending and not engine.wakes:
+            self.inbox = new_frame(memoryview(new_bytearray(FRAME_BYTES)), FRAME_LANE)
+        if not self.is_receiving:
+            self.start(self.inbox, self.engine.make_receive)
+            self.is_receiving = True
+        if self.sending and not self.engine.wakes:
             self.reap()
-        if not self.frame_has_ended(self.arrival, polls):
+        if not self.has_ended(self.inbox, polls):
             return 0
-        self.arrival, frame[0] = None, <char*>PyMemoryView_GET_BUFFER(self.inbox).buf
+        self.is_receiving = False
+        frame[0] = <char*>PyMemoryView_GET_BUFFER(self.inbox.buffer).buf
         return checked_length((<Head*>frame[0]).length, FRAME_BYTES)
 
     cdef list start_transfers(self, function, list buffers, int lane):
