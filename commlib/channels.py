@@ -1,8 +1,8 @@
 """Channels: messages whose header is agreed once, when the channel opens.
 
-The host part of a channel's message is an ordinary message, with a tag and credit of its own. Its
-GPU payloads go to the collectives' link, in the caller's order. A message that is all on the GPU
-has no host part, so a CUDA graph can capture it.
+The host part of a channel's message is an ordinary message, with a tag and credit of its own. The
+message's GPU payloads go to the collectives' link, in the caller's order. A message that is all on
+the GPU has no host part, so a CUDA graph can capture that message.
 """
 
 from __future__ import annotations

@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 import traceback
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -68,6 +69,7 @@ class Session:
         # What a joined or shrunk one came from, each with its numbers for this one's ranks.
         self.ancestors: WeakKeyDictionary[Session, dict[int, int]] = WeakKeyDictionary()
         self.dropped: list[GroupView] = []  # sub-groups that the program can no longer reach
+        self.subgroups: Counter[tuple[int, tuple[int, ...]]] = Counter()  # by parent and members
         self._groups: dict[int, GroupView] = {}
         self._locks: dict[int, threading.RLock] = {}  # by group, held while it closes
         self._forked = False

@@ -10,7 +10,7 @@ from typing import Any
 
 from commlib._kernel import Agreement as Agreement
 from commlib.collectives.task import Steps, Task
-from commlib.errors import MismatchError
+from commlib.errors import CommError, MismatchError, UsageError
 from commlib.protocol import Bytes
 from commlib.runtime.tasks import Refusal, name_ranks
 from commlib.wire.scalars import DECODE_ERRORS, unreadable
@@ -54,6 +54,21 @@ def refuse(task: Task, error: Exception) -> Steps[None]:
     with contextlib.suppress(Refusal):
         yield from agree(task, Signature(f"refused its argument to {task.name}: {why}"))
     raise Refusal(error)
+
+
+def refuse_message(task: Task, src: int, error: Exception) -> Steps[None]:
+    """Refuses a message that cannot land on this rank, and says whose it is."""
+    if isinstance(error, CommError):
+        error = type(error)(f"{task}: {task.name} cannot take the message of rank {src}: {error}")
+    return refuse(task, error)
+
+
+def host_only(task: Task) -> UsageError:
+    """Gives the error of a non-blocking collective that has met a GPU array."""
+    return UsageError(
+        f"{task.name} takes only host arrays. Call {task.name[1:]} for GPU arrays, which queues "
+        "its GPU work and does not wait for it"
+    )
 
 
 class Refused:

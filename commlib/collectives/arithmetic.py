@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from functools import cache, reduce
 from math import isnan, prod
@@ -19,7 +20,11 @@ UFUNCS: dict[str, np.ufunc] = {
     "min": np.minimum,
     "max": np.maximum,
     "mean": np.add,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
 }
+_BITWISE = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 _NARROW_FLOATS = ("float16", *EXTENDED)
 # Sums and products wrap around alike in any wider integer, and order is kept.
 _WIDER = {
@@ -52,6 +57,8 @@ def check_meaning(dtype: str, op: str, path: str) -> None:
         raise UsageError(f"{path} is {dtype}, whose mean it cannot hold; convert it to a float")
     if op in ("min", "max") and dtype in _PARTS:
         raise UsageError(f"{path} is {dtype}, and complex numbers have no {op}")
+    if op in _BITWISE and (_is_float(dtype) or dtype in _PARTS):
+        raise UsageError(f"{path} is {dtype}, but the bitwise {op} takes only integers and bools")
 
 
 class Method(NamedTuple):
@@ -69,6 +76,8 @@ def host_work(dtype: str) -> str:
 
 def native_method(dtype: str, op: str, supported: frozenset[str], on_gpu: bool) -> Method | None:
     """None if the transport cannot give NumPy's answer."""
+    if op in _BITWISE:
+        return None
     ordering = op in ("min", "max")
     wire_op = "sum" if op == "mean" else op
     if dtype in _PARTS:
@@ -100,6 +109,8 @@ def number_kind(value: Any, op: str, path: str) -> str:
         raise UsageError(f"{path} is complex, and complex numbers have no {op}")
     if op == "mean" and isinstance(value, int):
         raise UsageError(f"{path} is an integer, whose mean it cannot hold; convert it to a float")
+    if op in _BITWISE and not isinstance(value, int):
+        raise UsageError(f"{path} is {value}, but the bitwise {op} takes only integers and bools")
     return "a Python number"
 
 
@@ -113,6 +124,8 @@ def reduce_numbers(values: Sequence[Any], op: str) -> Any:
             work = np.array(values).astype(BY_NAME[host_work(name_of(first.dtype))])
             total = reduce(UFUNCS[op], work)
             return first.dtype.type(total / len(values) if op == "mean" else total)
+    if op in _BITWISE:
+        return reduce(_BITWISE[op], values)
     if all(type(value) is bool for value in values):
         return any(values) if op in ("sum", "max") else all(values)
     if op in ("min", "max"):

@@ -11,11 +11,11 @@ import numpy as np
 from commlib._kernel import read_frame
 from commlib.arrays.memory import memory_of, pieces
 from commlib.collectives import algorithms, blobs
-from commlib.collectives.agreement import Signature, agree, refuse
+from commlib.collectives.agreement import Signature, agree, host_only, refuse, refuse_message
 from commlib.collectives.native import device_collectives, host_collectives
 from commlib.collectives.task import Steps, Task
 from commlib.errors import UnsupportedType, UsageError
-from commlib.gpu.destination import destination_for
+from commlib.gpu.destination import GpuDestination, destination_for
 from commlib.gpu.hooks import gpu_of
 from commlib.gpu.packing import pack_now
 from commlib.gpu.streams import ordered_streams
@@ -76,7 +76,7 @@ class Broadcast:
                 "out shares memory with other GPU arrays of obj than its own; pass a copy as obj"
             )
 
-    def _prepare_to_receive(self) -> None:
+    def _prepare_to_receive(self, task: Task) -> None:
         layout, self._scalars = read_message(self._message)
         if self._out is None:
             for node in layout.classes:
@@ -86,6 +86,8 @@ class Broadcast:
                         "must pass one like it in out="
                     )
         destination = destination_for(layout, self._out, self._streams, takes_models=True)
+        if isinstance(destination, GpuDestination) and not task.blocking:
+            raise host_only(task)
         self._destination, self._host = destination, destination.host_buffers()
         self._spans = destination.gpu_buffers(True, False)
 
@@ -97,6 +99,9 @@ class Broadcast:
         notes = yield from agree(task, Signature(f"broadcast(root={root})"), note)
         self._message = read_frame(notes[root], self._limit)
         if is_root:
+            on_gpu = self._flat.on_gpu or isinstance(self._destination, GpuDestination)
+            if on_gpu and not task.blocking:
+                yield from refuse(task, host_only(task))
             if self._flat.unregistered is not None and len(notes) < task.size:
                 advice = f"{refusal(self._flat.unregistered)}, or pass out= on every other rank"
                 yield from refuse(task, UnsupportedType(f"obj holds {advice}"))
@@ -104,10 +109,10 @@ class Broadcast:
             self._spans = self._packed.spans
         else:
             try:
-                self._prepare_to_receive()
+                self._prepare_to_receive(task)
             except Exception as error:
                 reraise_interrupt(error)
-                yield from refuse(task, error)
+                yield from refuse_message(task, root, error)
         yield from agree(task, _READY)
         if self._spans and task.size > 1:
             link = yield from device_collectives(task)

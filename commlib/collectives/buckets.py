@@ -82,7 +82,10 @@ class HostBucket:
 
     def reduce_scatter(self, task: Task, counts: Sequence[int]) -> Steps[None]:
         data, method = yield from self._widened(task)
-        self._reduced = into = allocate((counts[task.rank],), data.dtype)
+        into = self._target
+        if into is None or into.dtype != data.dtype or not into.flags.aligned:
+            into = allocate((counts[task.rank],), data.dtype)
+        self._reduced = into
         if (native := task.group.host) and method and 0 < data.nbytes <= MAX_TRANSFER:
             sizes = [count * data.itemsize for count in counts]
             buffers = memory_of(data), memory_of(into)

@@ -8,68 +8,95 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate, repeat
+from math import prod
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from commlib._kernel import Leaf
 from commlib.arrays.adapter import show
 from commlib.arrays.dtypes import BYTE, Array, readable
 from commlib.arrays.memory import allocate
 from commlib.collectives import algorithms, blobs
-from commlib.collectives.agreement import Agreement, Signature, decoded
+from commlib.collectives.agreement import (
+    Agreement,
+    Signature,
+    agree,
+    decoded,
+    host_only,
+    refuse,
+    refuse_message,
+)
 from commlib.collectives.blobs import Blob
 from commlib.collectives.native import device_collectives, host_collectives
 from commlib.collectives.task import Steps, Task
 from commlib.errors import CommError, ProtocolError, UsageError
-from commlib.gpu.destination import destination_for
+from commlib.gpu.destination import GpuDestination, destination_for
 from commlib.gpu.packing import adapter_of, enter_streams, pack_now
 from commlib.gpu.streams import CallStreams, ordered_streams
 from commlib.interrupts import reraise_interrupt
 from commlib.protocol import MAX_TRANSFER, DeviceCollectives, Span
 from commlib.runtime.view import GroupView, integer
 from commlib.trees.flat import JOIN, Flat, build
-from commlib.trees.layout import read_message
+from commlib.trees.layout import Layout, read_message
+from commlib.trees.out_tree import OutTree
 from commlib.trees.unpacking import Destination
 from commlib.wire.outline import paths, statics
 from commlib.wire.scalars import encode
 
 _SMALL_BYTES, _SMALL_BYTES_EACH = 8 << 10, 256  # what a rank's blobs may add to the agreement
-# Whether any payload is on the GPU; the bytes that the rank sends after the agreement, and the most
-# of them to one rank; and in an all_gather, its blob if that is small.
-_decode_note = msgspec.msgpack.Decoder(tuple[bool, int, int, bytes]).decode
+_FITS = Signature("accepted the messages")
+
+
+class _Note(msgspec.Struct, array_like=True):
+    """What a rank tells all the others."""
+
+    on_gpu: bool  # whether any of its payloads is
+    has_out: bool
+    total: int  # the bytes that it sends after the agreement
+    largest: int  # the most of those that go to one rank
+    blob: bytes  # in an all_gather, if that is small
+
+
+_decode_note = msgspec.msgpack.Decoder(_Note).decode
 _decode_letter = msgspec.msgpack.Decoder(bytes | int).decode  # a blob, or its size
 
 
 class _Arrival:
     """One rank's message. If it cannot land here, the error waits until the others are served."""
 
-    def __init__(
-        self, blob: Array, limit: int, framework: str | None, streams: CallStreams
-    ) -> None:
+    def __init__(self, blob: Array, limit: int, streams: CallStreams) -> None:
         self.message, self._host = blobs.read(blob, limit)
         self.spans: Sequence[Span] = ()
         self._streams = streams
-        self._destination: Destination | CommError
+        self.error: CommError | None = None
+
+    def aim(self, task: Task, out: Any, framework: str | None) -> None:
+        """Chooses where the message will be delivered, or notes why it cannot be."""
         try:
             layout, self._scalars = read_message(self.message)
-            self._destination = destination_for(layout, None, streams, framework)
+            self._destination: Destination = destination_for(layout, out, self._streams, framework)
+            self._destination.stage()  # as `out` may be an array that is still being sent
+            if isinstance(self._destination, GpuDestination) and not task.blocking:
+                raise host_only(task)
         except ProtocolError:
             raise
         except CommError as error:
             reraise_interrupt(error)
-            self._destination = error
+            self.error = error
 
     def make_room(self) -> Sequence[Span]:
-        if isinstance(self._destination, Destination):
+        if self.error is None:
             self.spans = self._destination.gpu_buffers(True, False)
         else:
             self.spans = [self._streams.allocate(nbytes) for nbytes in self.message.gpu_sizes or ()]
         return self.spans
 
     def deliver(self) -> Any:
-        if isinstance(self._destination, CommError):
-            raise self._destination
+        if self.error is not None:
+            raise self.error
         return blobs.deliver(
             self._destination, self.message.frame, self._scalars, self._host, self.spans
         )
@@ -83,24 +110,45 @@ class _Exchange:
     _to_all = False
     _framework: str | None = None
 
-    def __init__(self, view: GroupView, call: str) -> None:
-        self._view, self._call = view, call
+    def __init__(self, view: GroupView, call: str, out: Any) -> None:
+        self._view, self._call, self._out = view, call, out
+        self._has_gpu_arrays = False
         self._streams = ordered_streams(view)
         self._streams.pin()
         self._streams.refuse_capture(call)
         self._arrivals: dict[int, _Arrival] = {}
 
     def _blob(self, obj: Any, name: str) -> Blob:
-        return Blob(pack_now(Flat(obj, name), self._streams, self._call))
+        flat = Flat(obj, name)
+        self._has_gpu_arrays |= flat.on_gpu
+        return Blob(pack_now(flat, self._streams, self._call))
 
-    def _one_each(self, objs: Any) -> dict[int, Blob]:
+    def _check_one_each(self, objs: Any, where: str = "") -> None:
         size = self._view.size
         if not isinstance(objs, list | tuple) or len(objs) != size:
             given = len(objs) if isinstance(objs, list | tuple) else f"a {type(objs).__name__}"
-            raise UsageError(f"{self._call} takes a list of {size} messages, but got {given}")
+            raise UsageError(
+                f"{self._call} takes a list of {size} messages{where}, but got {given}"
+            )
+
+    def _one_each(self, objs: Any) -> dict[int, Blob]:
+        self._check_one_each(objs)
         return {rank: self._blob(obj, f"objs[{rank}]") for rank, obj in enumerate(objs)}
 
+    def _outs(self) -> Sequence[Any]:
+        """Gives the part of `out` for each message that has arrived."""
+        return list(self._out)
+
     def exchange(self, task: Task) -> Steps[None]:
+        if self._has_gpu_arrays and not task.blocking:
+            yield from refuse(task, host_only(task))
+        notes = yield from self._exchange_on_host(task)
+        yield from self._aim(task, any(note.has_out for note in notes))
+        if any(note.on_gpu for note in notes):
+            link = yield from device_collectives(task)
+            self._exchange_on_gpu(task, link)
+
+    def _exchange_on_host(self, task: Task) -> Steps[list[_Note]]:
         rank, size, outgoing = task.rank, task.size, self._outgoing
         room = max(_SMALL_BYTES, _SMALL_BYTES_EACH * len(outgoing))
         small = sum(blob.nbytes for blob in outgoing.values()) <= room
@@ -108,11 +156,12 @@ class _Exchange:
         said = {r: blob.tobytes() if small else blob.nbytes for r, blob in outgoing.items()}
         shared = said.pop(rank) if self._to_all else b""
         on_gpu = any(blob.spans for blob in outgoing.values())
-        note = encode((on_gpu, sum(going), max(going), shared if small else b""))
+        has_out = self._out is not None
+        note = encode((on_gpu, has_out, sum(going), max(going), shared if small else b""))
         agreement = Agreement(
             task,
             self._signature,
-            note if on_gpu or self._to_all or not small else None,
+            note if on_gpu or has_out or self._to_all or not small else None,
             {dst: encode(entry) for dst, entry in said.items()},
         )
         notes = yield from agreement.rounds()
@@ -120,12 +169,12 @@ class _Exchange:
         told = {src: decoded(_decode_note, note) for src, note in notes.items()}
         entries: dict[int, bytes | int]
         if self._to_all:
-            entries = {src: total or blob for src, (_, total, _, blob) in told.items()}
+            entries = {src: note.total or note.blob for src, note in told.items()}
         else:
             entries = {src: decoded(_decode_letter, letter) for src, letter in letters.items()}
         coming = [n if isinstance(n := entries.get(src), int) else 0 for src in range(size)]
         parts: list[Array] = []
-        if most_sent := max((total for _, total, _, _ in told.values()), default=0):
+        if most_sent := max((note.total for note in told.values()), default=0):
             buffer = allocate((sum(coming),), BYTE, aligned=True)
             parts = algorithms.blocks(buffer, coming)
             if self._to_all:
@@ -137,17 +186,29 @@ class _Exchange:
                 for dst, part in enumerate(algorithms.blocks(data, going)):
                     if len(part):
                         outgoing[dst].write(part)
-                most_received = sum(largest for _, _, largest, _ in told.values())  # at worst
+                most_received = sum(note.largest for note in told.values())  # at worst
                 fits = max(most_sent, most_received) <= MAX_TRANSFER
                 yield from _all_to_all_host(task, data, going, buffer, coming, fits)
 
         limit = self._view.engine.limit
         for src, entry in sorted(entries.items()):
             blob = np.frombuffer(entry, BYTE) if isinstance(entry, bytes) else parts[src]
-            self._arrivals[src] = _Arrival(blob, limit, self._framework, self._streams)
-        if any(gpu for gpu, _, _, _ in told.values()):
-            link = yield from device_collectives(task)
-            self._exchange_on_gpu(task, link)
+            self._arrivals[src] = _Arrival(blob, limit, self._streams)
+        return list(told.values())
+
+    def _aim(self, task: Task, any_has_out: bool) -> Steps[None]:
+        """Finds each message's destination. If any rank's `out` does not fit, all ranks raise."""
+        try:
+            outs = repeat(None) if self._out is None else self._outs()
+        except CommError as error:
+            reraise_interrupt(error)
+            yield from refuse(task, type(error)(f"{task}: {task.name}: {error}"))
+        for (src, arrival), out in zip(self._arrivals.items(), outs):
+            arrival.aim(task, out, self._framework if out is None else None)
+            if any_has_out and arrival.error is not None:
+                yield from refuse_message(task, src, arrival.error)
+        if any_has_out:
+            yield from agree(task, _FITS)
 
     def _exchange_on_gpu(self, task: Task, link: DeviceCollectives) -> None:
         streams, card, rank = self._streams, self._streams.card, task.rank
@@ -178,7 +239,16 @@ class _Exchange:
                 link.exchange(sends, receives, stream)
 
     def _messages(self) -> list[Any]:
-        return [arrival.deliver() for arrival in self._arrivals.values()]
+        # This rank's own comes first, as its GPU arrays may be a part of `out`.
+        order = sorted(self._arrivals, key=lambda src: src != self._view.rank)
+        delivered = {src: self._arrivals[src].deliver() for src in order}
+        return [delivered[src] for src in self._arrivals]
+
+    def _listed(self) -> list[Any]:
+        """Gives the messages by rank, in `out` itself if that is a list."""
+        messages: list[Any] = self._out if isinstance(self._out, list) else []
+        messages[:] = self._messages()
+        return messages
 
 
 def _all_gather_host(task: Task, buffer: Array, sizes: list[int]) -> Steps[None]:
@@ -213,12 +283,16 @@ class Gather(_Exchange):
     """With no root, an all_gather."""
 
     def __init__(
-        self, view: GroupView, call: str, obj: Any, root: int | None, dim: int | None
+        self, view: GroupView, call: str, obj: Any, root: int | None, dim: int | None, out: Any
     ) -> None:
-        super().__init__(view, call)
+        super().__init__(view, call, out)
         self._to_all = call == "all_gather"
         options = [] if self._to_all else [f"root={(root := view.checked_rank(root, 'root'))}"]
         self._dim = None if dim is None else integer(dim, "dim")
+        if not self._to_all and root != view.rank:
+            self._out = None
+        if self._out is not None and self._dim is None:
+            self._check_one_each(out, " as out")
         lines = []
         if self._dim is not None:
             options.append("dim")
@@ -250,10 +324,35 @@ class Gather(_Exchange):
         own = sorted(statics(self._tree, "obj"))
         return lines + [f"the static fields {static} in {path}" for path, static in own]
 
+    def _outs(self) -> Sequence[Any]:
+        """With `dim`, checks `out` against the joined tree, and cuts its arrays up by rank."""
+        if self._dim is None:
+            return super()._outs()
+        layouts = [read_message(arrival.message)[0] for arrival in self._arrivals.values()]
+        joined, cuts = list(self._flat.leaves), []
+        for place, (_, index) in enumerate(self._order):
+            format, shape = joined[index].format, list(joined[index].shape)
+            lengths = [each.leaves[each.tree.items[place]].shape[self._dim] for each in layouts]
+            shape[self._dim], before = sum(lengths), (slice(None),) * (self._dim % len(shape))
+            joined[index] = Leaf(format, tuple(shape), prod(shape) * format.itemsize)
+            ends = zip(lengths, accumulate(lengths))
+            cuts.append((index, [(*before, slice(end - length, end)) for length, end in ends]))
+        out = OutTree(Layout(self._tree, joined, False), self._out)
+        if out.sharing is not None:
+            raise UsageError(
+                "the arrays of out share memory, so they cannot hold the joined arrays"
+            )
+        return [
+            [out.targets[index].array[parts[src]] for index, parts in cuts]
+            for src in self._arrivals
+        ]
+
     def finish(self, waiter: bool) -> Any:
+        if self._dim is None or not self._arrivals:
+            return self._listed() or None
         messages = self._messages()
-        if not messages or self._dim is None:
-            return messages or None
+        if self._out is not None:
+            return self._out
         for message in messages:
             enter_streams(Flat(message), self._streams)
         own = self._flat
@@ -271,8 +370,8 @@ class Gather(_Exchange):
 
 
 class Scatter(_Exchange):
-    def __init__(self, view: GroupView, objs: Any, root: int) -> None:
-        super().__init__(view, "scatter")
+    def __init__(self, view: GroupView, objs: Any, root: int, out: Any) -> None:
+        super().__init__(view, "scatter", out)
         root = view.checked_rank(root, "root")
         self._signature = Signature(f"scatter(root={root})")
         if view.rank == root:
@@ -282,6 +381,9 @@ class Scatter(_Exchange):
         else:
             raise UsageError(f"rank {view.rank} is not the root, so it must pass objs=None")
 
+    def _outs(self) -> Sequence[Any]:
+        return [self._out]
+
     def finish(self, waiter: bool) -> Any:
         return self._messages()[0]
 
@@ -289,9 +391,11 @@ class Scatter(_Exchange):
 class AllToAll(_Exchange):
     _signature = Signature("all_to_all()")
 
-    def __init__(self, view: GroupView, objs: Any) -> None:
-        super().__init__(view, "all_to_all")
+    def __init__(self, view: GroupView, objs: Any, out: Any) -> None:
+        super().__init__(view, "all_to_all", out)
+        if out is not None:
+            self._check_one_each(out, " as out")
         self._outgoing = self._one_each(objs)
 
     def finish(self, waiter: bool) -> list[Any]:
-        return self._messages()
+        return self._listed()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from hashlib import blake2b
 from math import prod
 from typing import Any
@@ -40,10 +41,29 @@ class Split:
         for axis, (color, _) in enumerate(self._choices):
             order = sorted((c[axis][1], r) for r, c in theirs.items() if c and c[axis][0] == color)
             members = tuple(view.members[rank] for _, rank in order)
-            # A hash needs no counter that threads splitting other groups would race for.
-            name = encode((view.id, self._number, axis, members))
-            groups.append((int.from_bytes(blake2b(name, digest_size=8).digest()) | 1, members))
+            groups.append((_id_of(view.id, self._number, axis, members), members))
         return groups
+
+
+def _id_of(*name: object) -> int:
+    """A hash needs no counter that threads splitting other groups would race for."""
+    return int.from_bytes(blake2b(encode(name), digest_size=8).digest()) | 1
+
+
+def by_ranks(view: GroupView, ranks: Any, made: Counter[Membership]) -> Membership:
+    """Names a group with no message. `made` counts the earlier groups, by parent and members."""
+    view.check()
+    if not isinstance(ranks, Iterable):
+        raise UsageError(f"ranks must be a list of ranks, not {ranks!r}")
+    chosen = [view.checked_rank(rank, "rank") for rank in ranks]
+    if len(set(chosen)) < len(chosen) or view.rank not in chosen:
+        raise UsageError(
+            f"rank {view.rank}: ranks must hold the caller's own rank, and no rank twice, but it "
+            f"is {chosen}"
+        )
+    members = tuple(view.members[rank] for rank in chosen)
+    made[view.id, members] += 1
+    return _id_of(view.id, made[view.id, members], members), members
 
 
 def by_color(view: GroupView, color: Any, key: Any) -> Split:

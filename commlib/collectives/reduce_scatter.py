@@ -10,7 +10,7 @@ import numpy as np
 from commlib._kernel import Leaf, Run, add_notes, riding_note
 from commlib.arrays.adapter import show
 from commlib.arrays.dtypes import BY_NAME, Array
-from commlib.collectives.agreement import Signature, agree
+from commlib.collectives.agreement import Signature, agree, host_only, refuse
 from commlib.collectives.algorithms import split_counts
 from commlib.collectives.arithmetic import checked_op
 from commlib.collectives.buckets import HostBucket
@@ -26,7 +26,7 @@ from commlib.trees.layout import Layout
 
 
 class ReduceScatter(Reduction):
-    def __init__(self, view: GroupView, x: Any, op: str, dim: int) -> None:
+    def __init__(self, view: GroupView, x: Any, op: str, dim: int, out: Any) -> None:
         op, dim = checked_op(op), integer(dim, "dim")
         super().__init__(view, x, "reduce_scatter", op)
         flat, streams = self.flat, self.streams
@@ -45,13 +45,16 @@ class ReduceScatter(Reduction):
         format, part = flat.leaves[0].format, (*rest[:dim], self._moved[0], *rest[dim:])
         self._result = Leaf(format, part, prod(part) * format.itemsize)
         layout = Layout(0, [self._result], method is not None)
-        self._destination = destination_for(layout, None, streams)
+        self._destination = destination_for(layout, out, streams)
         self._riders: list[Run] = []
         self._bucket: HostBucket | GpuBucket
+        self._target: Array | None = None  # the memory of `out`, if the result can land there
         if method is None:
             whole: Array = np.ndarray(shape, format.dtype, self.on_host([0])[0])
             values = np.ascontiguousarray(np.moveaxis(whole, dim, 0)).reshape(-1)
-            self._bucket = HostBucket(values, dtype, op, False)
+            if out is not None and dim == 0 and not self.plan.rides:
+                self._target = self._room_in_out(values)
+            self._bucket = HostBucket(values, dtype, op, False, self._target)
             self._riders = [self._bucket.rider()] if self.plan.rides else []
         else:
             adapter = adapter_of(flat.leaves[0])
@@ -60,7 +63,19 @@ class ReduceScatter(Reduction):
                 moved = runtime.xp.moveaxis(adapter.lower(flat.arrays[0], runtime), dim, 0)
                 self._bucket = GpuBucket(runtime, [moved], dtype, op, method)
 
+    def _room_in_out(self, values: Array) -> Array | None:
+        if (
+            not self._result.nbytes
+            or type(room := self._destination.host_buffer(0)) is not memoryview
+        ):
+            return None
+        target = np.frombuffer(room, values.dtype)
+        return None if np.may_share_memory(target, values) else target
+
     def exchange(self, task: Task) -> Steps[None]:
+        on_gpu = self.flat.on_gpu or isinstance(self._destination, GpuDestination)
+        if on_gpu and not task.blocking:
+            yield from refuse(task, host_only(task))
         notes = yield from agree(task, self._signature, riding_note(self._riders, b"") or None)
         bucket, streams = self._bucket, self.streams
         if self._riders:
@@ -73,7 +88,10 @@ class ReduceScatter(Reduction):
                 bucket.reduce_scatter(link, self._counts, task.rank, stream)
 
     def finish(self, waiter: bool) -> Any:
-        return adapter_of(self.flat.leaves[0]).beside(self._part(), self.flat.arrays[0])
+        part = self._part()
+        if self._destination.out is not None:
+            return self._destination.out.root
+        return adapter_of(self.flat.leaves[0]).beside(part, self.flat.arrays[0])
 
     def _part(self) -> Any:
         bucket, own, (_, dtype, shape, _) = self._bucket, self.streams, self._result.spec
@@ -85,7 +103,8 @@ class ReduceScatter(Reduction):
             if self._riders:  # every rank has reduced them all
                 values = values[sum(counts[:rank]) :][: counts[rank]].copy()
             values = np.moveaxis(values.reshape(self._moved), 0, self._dim)
-            return self._destination.from_host(0, np.ascontiguousarray(values))
+            in_place = self._target is not None
+            return self._destination.from_host(0, np.ascontiguousarray(values), in_place)
         runtime = bucket.runtime
         with own.on(runtime, own.card.own_device()):
             block = runtime.xp.moveaxis(

@@ -80,7 +80,8 @@ class Reduce(Reduction):
         self, view: GroupView, call: str, obj: Any, op: str, root: int | None, out: Any, check: bool
     ) -> None:
         op = checked_op(op)
-        self._root = view.checked_rank(root, "root") if call == "reduce" else None
+        self._root = None if call.endswith("all_reduce") else view.checked_rank(root, "root")
+        out = out if self._root in (None, view.rank) else None
         super().__init__(
             view, obj, "all_reduce" if self._root is None else f"reduce root={self._root}", op
         )
@@ -99,7 +100,7 @@ class Reduce(Reduction):
         self._buckets: list[HostBucket | GpuBucket] = []
         self._riders: list[Run] = []
         self._fill(self._overlaps + numbers if numbers or self._overlaps != _NO_OVERLAPS else b"")
-        self._detached = call == "iall_reduce"
+        self._detached = call.startswith("i")
         self._events: list[Event] = streams.record() if self._detached else []
 
     def _encode_numbers(self) -> bytes:

@@ -20,45 +20,62 @@ _WAIT = Guarded(Operation.wait)
 
 @eager
 class Request(Handle):
-    """A send, receive or reduction in progress. It completes even if it is dropped."""
+    """A send, receive or reduction in progress, from `isend`, `irecv` or `iall_reduce`.
+
+    The operation completes even if the program drops the request. asyncio can await a request.
+    """
 
     def __init__(self, operation: Operation) -> None:
         self._operation = operation
 
     def wait(self, timeout: float | None = None) -> Any:
-        """Gives the message, or None for a send. It may be repeated, also after a timeout."""
+        """Waits for the operation, and returns its message or result, or None for a send.
+
+        Raises the operation's error if it has failed. Raises `CommTimeout` after `timeout` seconds,
+        and the request then stays pending. `wait` may be called again in any case.
+        """
         return _WAIT[self._operation, timeout]
+
+    def finish(self, timeout: float | None = None) -> Any:
+        """Waits as the blocking call would, and returns what `wait` returns.
+
+        Unlike in `wait`, the `CommTimeout` after `timeout` seconds ends the request. A send or
+        receive that has not begun is cancelled. A collective fails the communicator, and its error
+        names the ranks that are absent.
+        """
+        guarded(_end, self._operation, timeout)
+        return self.wait(0)
 
     def _present(self, result: Any) -> Any:
         """Turns the operation's result into what `wait` gives, which a subclass may change."""
         return result
 
     def done(self) -> bool:
-        """Says whether `wait` would return at once. Raises if the operation has failed."""
+        """Returns True if `wait` would return at once. Raises if the operation has failed."""
         return guarded(is_done, self._operation)
 
     def cancel(self) -> bool:
-        """Gives True if nothing has been consumed or sent, and nothing will be.
+        """Cancels the operation, and returns True, if nothing has been consumed or sent.
 
-        False means that it is too late, and the request goes on.
+        Returns False if it is too late, and the request then goes on.
         """
         return guarded(cancel, self._operation)
 
     def __await__(self) -> Generator[Any, None, Any]:
-        """Gives what `wait` gives, without blocking the event loop."""
+        """Returns what `wait` returns, without blocking asyncio's event loop."""
         from commlib.runtime.awaiting import until_done  # asyncio is slow to import
 
         yield from until_done(self._operation).__await__()
         return self.wait()
 
     def send(self, value: None) -> Any:
-        """Lets asyncio run the request as a task. Programs do not call this."""
+        """Lets asyncio run the request as a task, and ignores `value`. Programs never call it."""
         from commlib.runtime.awaiting import resume
 
         return resume(self, self._operation, None)
 
     def throw(self, error: BaseException) -> Any:
-        """Lets asyncio cancel the request's task. Programs call `cancel`."""
+        """Lets asyncio end the request's task with `error`. Programs call `cancel` instead."""
         from commlib.runtime.awaiting import resume
 
         return resume(self, self._operation, error)
@@ -74,6 +91,12 @@ class Request(Handle):
 Coroutine.register(Request)
 
 
+def _end(operation: Operation, timeout: Any) -> None:
+    seconds = operation.group.seconds(timeout)
+    if not operation.drive(seconds):
+        operation.group.time_out(operation, seconds)
+
+
 def _listed(requests: Iterable[Request]) -> list[Request]:
     listed = list(requests) if isinstance(requests, Iterable) else [None]
     checked = [request for request in listed if isinstance(request, Request)]
@@ -84,7 +107,11 @@ def _listed(requests: Iterable[Request]) -> list[Request]:
 
 @eager
 def wait_all(requests: Iterable[Request], timeout: float | None = None) -> list[Any]:
-    """Gives each request's result, in order. The timeout covers them all."""
+    """Waits for all the `requests`, and returns a list of their results in the same order.
+
+    Raises the error of the first request in the list that has failed. Raises `CommTimeout` after
+    `timeout` seconds in all, and unfinished requests then stay pending.
+    """
     listed = _listed(requests)
     results = guarded(_wait_all, [request._operation for request in listed], timeout)
     return [request._present(result) for request, result in zip(listed, results)]
@@ -94,7 +121,11 @@ def wait_all(requests: Iterable[Request], timeout: float | None = None) -> list[
 def wait_any(
     requests: Iterable[Request], timeout: float | None = None
 ) -> tuple[list[Request], list[Request]]:
-    """Waits until some request has ended, and gives (done, pending), each in the given order."""
+    """Waits until one of the `requests` has ended, and returns the lists (done, pending).
+
+    Both lists keep the given order. A request that has failed counts as done, and its own `wait`
+    raises. Raises `CommTimeout` if no request has ended after `timeout` seconds.
+    """
     listed = list(requests) if isinstance(requests, Iterable) else requests
     began = monotonic()
     operations = [request._operation for request in _listed(listed)]

@@ -23,13 +23,6 @@ from commlib.wire.frames import MAX_TAG
 CLOSED = "closed"
 
 _MOST_SHAPES = 16
-_NON_BLOCKING = (
-    "isend",
-    "irecv",
-    "irecv_any",
-    "iall_reduce",
-    "sendrecv",
-)  # these may overlap on a thread
 
 _Start = tuple[float, int, int]  # microseconds since 1970, thread, number
 
@@ -82,7 +75,7 @@ class Trace:
             args["shapes"] = [show(leaf.spec) for leaf in op.layout.leaves[:_MOST_SHAPES]]
             args["bytes"] = op.layout.nbytes
         event = {"name": op.name, "cat": "commlib", "pid": self._rank, "tid": thread, "ts": began}
-        if op.name not in _NON_BLOCKING:
+        if op.blocking and op.name != "sendrecv":  # the others may overlap on a thread
             return [event | {"ph": "X", "dur": now - began, "args": args}]
         event["id2"] = {"local": f"{number:#x}"}
         return [event | {"ph": "b", "args": args}, event | {"ph": "e", "ts": now}]

@@ -157,6 +157,177 @@ def test_iall_reduce_keeps_its_place_and_needs_no_wait(comm):
     assert (out == 1).all()
 
 
+@pytest.mark.ranks(1, 3)
+def test_bitwise_ops(comm):
+    rank, size = comm.rank, comm.world_size
+    for op, function in [("and", np.bitwise_and), ("or", np.bitwise_or), ("xor", np.bitwise_xor)]:
+        for dtype, length in [("bool", 9), ("uint8", 200_000), ("int16", 0), ("int64", 7)]:
+            case = operands(1, size, (length,), np.dtype(dtype))
+            want = reduce(function, case)
+            assert_equal(comm.all_reduce(case[rank], op=op), want)
+            assert_equal(comm.reduce_scatter(case[rank], op=op), np.array_split(want, size)[rank])
+        numbers = [[6 + r, r != 1] for r in range(size)]
+        want = [reduce(function, column).item() for column in np.array(numbers).T]
+        assert comm.all_reduce(numbers[rank], op=op) == want
+        for refused in (np.ones(2), 1.5):
+            with pytest.raises(commlib.UsageError, match="only integers and bools"):
+                comm.all_reduce(refused, op=op)
+
+
+def caller(comm, blocks):
+    def call(name, *arguments, **options):
+        if blocks:
+            return getattr(comm, name)(*arguments, **options)
+        return getattr(comm, "i" + name)(*arguments, **options).wait()
+
+    return call
+
+
+@pytest.mark.parametrize("blocks", [True, False])
+@pytest.mark.ranks(1, 3)
+def test_every_collective_fills_out(comm, blocks):
+    rank, size, call = comm.rank, comm.world_size, caller(comm, blocks)
+    ranks, root = range(size), size - 1
+    for rows, order in [(3, "C"), (0, "C"), (40_000, "C"), (40_000, "F")]:
+        case = operands(rows, size, (rows * size, 2), np.dtype("float32"))
+        mine, total = case[rank], expected(case, "sum")
+        parts = [np.split(array, size) for array in case]
+
+        def room(like, order=order):
+            return np.full(like.shape, 9, like.dtype, order)
+
+        for name, obj, options, want in [
+            ("broadcast", mine if rank == root else None, {"root": root}, case[root]),
+            ("reduce", mine, {"root": root}, total),
+            ("reduce_scatter", mine, {}, np.split(total, size)[rank]),
+            ("reduce_scatter", mine, {"dim": 1}, np.array_split(total, size, 1)[rank]),
+            ("all_gather", mine, {}, case),
+            ("all_gather", mine, {"dim": -1}, np.concatenate(case, -1)),
+            ("all_gather", mine[:rank], {"dim": 0}, np.concatenate([case[r][:r] for r in ranks])),
+            ("gather", mine, {"root": root}, case),
+            ("gather", mine, {"root": root, "dim": 0}, np.concatenate(case)),
+            ("scatter", parts[root] if rank == root else None, {"root": root}, parts[root][rank]),
+            ("all_to_all", parts[rank], {}, [parts[r][rank] for r in ranks]),
+        ]:
+            out = [*map(room, want)] if isinstance(want, list) else room(want)
+            result = call(name, obj, out=out, **options)
+            if name in ("reduce", "gather") and rank != root:
+                assert result is None and (np.array(out) == 9).all()
+            else:
+                assert result is out
+                assert_same(out, want)
+            if not blocks:
+                assert_same(call(name, obj, **options), None if result is None else want)
+    assert call("barrier") is None
+    out = {"a": np.zeros(size), "b": (np.zeros((2 * size, 1), np.int8),)}
+    call("all_gather", {"b": (np.ones((2, 1), np.int8),), "a": np.full(1, 2.0)}, dim=0, out=out)
+    assert (out["a"] == 2).all() and (out["b"][0] == 1).all()
+    got = call("all_gather", (rank, np.ones(2)), out=[(0, np.zeros(2)) for _ in ranks])
+    assert_same(got, [(r, np.ones(2)) for r in ranks])
+
+
+@pytest.mark.ranks(2, 3)
+def test_out_may_be_the_input(comm):
+    rank, size = comm.rank, comm.world_size
+    for length in (2, 50_000):
+        case = operands(length, size, (size, length), np.dtype("float32"))
+        table = case[rank].copy()
+        comm.all_gather(table[rank : rank + 1], dim=0, out=table)
+        assert_equal(table, np.stack([case[r][r] for r in range(size)]))
+        table = case[rank].copy()
+        comm.all_gather(table[0], out=list(table))
+        assert_equal(table, np.stack([array[0] for array in case]))
+        table = case[rank].copy()
+        comm.all_to_all(list(table), out=list(table))
+        assert_equal(table, np.stack([array[rank] for array in case]))
+        for row in (rank, 0):
+            table = case[rank].copy()
+            comm.reduce_scatter(table, out=table[row : row + 1])
+            assert_equal(table[row], expected(case, "sum")[rank])
+
+
+@pytest.mark.parametrize("blocks", [True, False])
+@pytest.mark.ranks(3)
+def test_an_out_that_does_not_fit_on_one_rank_raises_on_all(comm, blocks):
+    odd, call = comm.rank == 1, caller(comm, blocks)
+    for n in (2, 30_000):
+        x, table = np.ones(n), np.zeros((3, n + odd))
+        for name, obj, options in [
+            ("all_gather", x, {"out": list(table)}),
+            ("all_gather", x, {"out": table.reshape(-1), "dim": 0}),
+            ("all_gather", x, {"out": list(table) if odd else None}),
+            ("gather", x, {"out": list(table), "root": 1}),
+            ("scatter", None if comm.rank else [x] * 3, {"out": table[0]}),
+            ("all_to_all", [x] * 3, {"out": list(table)}),
+            ("reduce_scatter", np.ones(3 * n), {"out": table[0]}),
+            ("reduce", x, {"out": table[0], "root": 1}),
+        ]:
+            with pytest.raises(commlib.MismatchError, match=r"out is float64\[\d+\] but") as raised:
+                call(name, obj, **options)
+            assert odd or "rank 1: refused" in str(raised.value)
+        assert not table.any()
+    with pytest.raises(commlib.CommError, match="list of 3 messages as out, but got 2"):
+        call("all_gather", 1, out=[0] * (2 if odd else 3))
+    assert comm.all_reduce(1) == 3
+
+
+@pytest.mark.ranks(3)
+def test_requests_keep_their_order_beside_blocking_collectives(comm):
+    rank, out = comm.rank, np.zeros(3 * MIB, np.uint8)
+    comm.iall_gather(np.full(MIB, rank, np.uint8), dim=0, out=out)  # which is dropped
+    if rank:
+        assert comm.broadcast() == "word"
+        assert comm.all_to_all([rank] * 3) == [0, 1, 2]
+        comm.barrier()
+    else:
+        requests = [comm.ibroadcast("word"), comm.iall_to_all([0] * 3), comm.ibarrier()]
+        assert commlib.wait_all(requests[::-1]) == [None, [0, 1, 2], "word"]
+    comm.close()
+    assert_equal(out, np.arange(3, dtype=np.uint8).repeat(MIB))
+
+
+@pytest.mark.ranks(4)
+def test_finish_ends_a_late_request_and_names_the_absent_rank(comm):
+    receive = comm.irecv(comm.rank)
+    with pytest.raises(commlib.CommTimeout, match="Nothing was transferred"):
+        receive.finish(0)
+    comm.send("kept", comm.rank)
+    assert comm.irecv(comm.rank).finish() == "kept"
+    with pytest.raises(commlib.CommError, match=r"Not in this collective: rank 2\."):
+        if comm.rank == 2:
+            comm.recv(0)
+        else:  # rank 0 waits for rank 3 first, which is waiting itself
+            request = comm.ibarrier()
+            if comm.rank:
+                comm.send("started", 0)
+                request.wait()
+            assert [comm.recv(1), comm.recv(3)] == ["started"] * 2
+            request.finish(0.05)
+
+
+@pytest.mark.ranks(4)
+def test_a_subgroup_needs_only_its_members(comm):
+    for refused in ([], [comm.rank] * 2, [comm.rank, 4], 3):
+        with pytest.raises(commlib.UsageError, match="rank"):
+            comm.subgroup(refused)
+    if comm.rank != 1:
+        with comm.subgroup([3, 0, 2]) as first, comm.subgroup([3, 0, 2]) as second:
+            assert first.rank == [3, 0, 2].index(comm.rank)
+            second.isend("second", (first.rank + 1) % 3)
+            first.isend("first", (first.rank + 1) % 3)
+            assert [each.recv((first.rank - 1) % 3) for each in (first, second)] == [
+                "first",
+                "second",
+            ]
+            assert (first.all_reduce(np.ones(MIB, np.float32)) == 3).all()
+            if first.rank:
+                with first.subgroup([2, 1]) as inner:
+                    assert inner.all_gather(comm.rank) == [2, 0]
+        with comm.subgroup([3, 0, 2]) as again:
+            assert again.all_gather(comm.rank) == [3, 0, 2]
+    assert comm.all_reduce(1) == 4
+
+
 @pytest.mark.ranks(1, 2, 3, 4)
 def test_moving_any_messages(comm):
     rank, ranks = comm.rank, range(comm.world_size)
