@@ -138,6 +138,13 @@ def detect() -> Launch:
     )
 
 
+def of_mpirun() -> Launch | None:
+    """Gives what mpirun says of this process, unless another launcher has started it since."""
+    if "TORCHELASTIC_RUN_ID" in os.environ or SPAWNED:
+        return None
+    return next((each for each in _launches(os.environ) if each.launcher == "mpirun"), None)
+
+
 def least_size() -> int:
     """Gives the most ranks that any launcher says there are on this host."""
     return max(_number(os.environ, family[-1]) or 1 for family in _FAMILIES[1:])

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -30,12 +32,19 @@ def init(
     world_size: int | None = None,
     **options: Any,
 ) -> Communicator:
-    """Joins the job's ranks. Every rank calls it.
+    """Connects the job's ranks, and returns their `Communicator`. Every rank calls it.
 
-    `config` is a `Config`, a mapping, or the path of a TOML, JSON or YAML file. Arguments beat
-    COMMLIB_* variables, which beat `config`. With `address`, `rank` and `world_size`, no launcher
-    is needed or heeded: rank 0 listens at that "host:port". While the communicator is open, an
-    uncaught exception or a non-zero `sys.exit` ends the job.
+    Start the ranks with `commlib run -n 2 script.py`, mpirun, torchrun or srun. Under plain
+    `python` the job has one rank. With `address`, `rank` and `world_size`, the launcher is ignored,
+    and rank 0 listens at that "host:port".
+
+    `backend` is "mpi", "torch", "nccl", "local" or a plug-in's name; by default the launcher
+    decides. `options` are the other fields of `Config`. `config` is a `Config`, a mapping, or the
+    path of a TOML, JSON or YAML file. Arguments beat COMMLIB_* variables, which beat `config`.
+
+    Raises `ConfigError` for a wrong option or launcher's variable, `BackendUnavailable` if a
+    package is missing, and `CommTimeout` if a rank never joins. While the communicator is open, an
+    uncaught exception or a non-zero `sys.exit` ends the whole job.
     """
     by_hand = not (address is None and rank is None and world_size is None)
     here = _given(address, rank, world_size) if by_hand else launch.detect()
@@ -106,12 +115,31 @@ def _size_from_mpi(here: Launch, seconds: float) -> int:
     return int(world.size)
 
 
+@contextmanager
+def _mpi_communicator(ranks: list[int]) -> Iterator[object]:
+    """Makes a communicator of these ranks of MPI's world, and frees it afterwards."""
+    world = registry.installed()["mpi"].load().library().COMM_WORLD
+    everyone = world.Get_group()
+    chosen = everyone.Incl(ranks)
+    members = world.Create_group(chosen)
+    try:
+        yield members
+    finally:
+        for handle in (members, chosen, everyone):
+            handle.Free()
+
+
 @eager
 def wrap(group: object, **options: Any) -> Communicator:
-    """Embeds commlib in an mpi4py communicator or a torch process group. All its members call it.
+    """Returns a `Communicator` of the ranks of `group`. Every member of `group` calls it.
 
-    commlib uses a private copy, and closing it leaves `group` working.
+    `group` is an mpi4py communicator, a torch process group, or one axis of a DeviceMesh; anything
+    else raises `UsageError`. `options` are `init`'s. commlib uses a private copy of `group`, so
+    closing the communicator leaves `group` working.
     """
+    if (ranks := getattr(group, "mpi_ranks", None)) is not None:  # see `commlib.torch_backend`
+        with _mpi_communicator(ranks) as members:
+            return wrap(members, **options)
     owner = registry.owner_of(group)
     settings = resolve(options.pop("config", None), options)
     # The group decides the transport, so a backend that the environment chose does not apply.
