@@ -8,6 +8,7 @@ CPU and that torch opens to another backend. PATTERN is a regular expression for
 
 from __future__ import annotations
 
+import gc
 import json
 import multiprocessing
 import os
@@ -24,6 +25,7 @@ RANKS = 3  # the tests of sub-groups need that many
 
 def torchs_case(backend: str) -> Any:
     """Gives torch's test class, which reads its backend from the environment as it is imported."""
+    import torch._dynamo  # noqa: F401, which each forked rank would otherwise import again
     from torch.testing._internal.common_distributed import DistTestCases
 
     import commlib.torch_backend  # noqa: F401
@@ -46,6 +48,7 @@ def run_here(backend: str, pattern: str) -> dict[str, str]:
     case, outcomes = torchs_case(backend), {}
     for name in filter(re.compile(pattern).search, unittest.TestLoader().getTestCaseNames(case)):
         result = unittest.TestResult()
+        gc.freeze()  # or each forked rank's first garbage collection copies all of torch
         unittest.TestSuite([case(name)]).run(result)
         failures = [text for _, text in result.errors + result.failures]
         outcomes[name] = "failed" if failures else "skipped" if result.skipped else "passed"

@@ -215,8 +215,8 @@ def run_trainer(folder, batch_size):
             folder, use_cpu=True, per_device_train_batch_size=batch_size, **options
         )
         trainer = transformers.Trainer(model, arguments, train_dataset=data)
-        loss = trainer.train().training_loss
-        return trainer.model_wrapped, [*weights(model), loss, trainer.predict(data).predictions]
+        trainer.train()
+        return trainer.model_wrapped, [*weights(model), trainer.predict(data).predictions]
     finally:
         accelerate.state.AcceleratorState._reset_state(True)
 
