@@ -43,8 +43,9 @@ class Request(Handle):
         receive that has not begun is cancelled. A collective fails the communicator, and its error
         names the ranks that are absent.
         """
-        guarded(_end, self._operation, timeout)
-        return self.wait(0)
+        if not self._operation.finished:
+            guarded(_end, self._operation, timeout)
+        return self.wait(timeout)
 
     def _present(self, result: Any) -> Any:
         """Turns the operation's result into what `wait` gives, which a subclass may change."""

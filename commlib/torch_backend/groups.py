@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import multiprocessing
+from functools import cache
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed
@@ -17,6 +18,7 @@ from commlib.torch_backend.calls import Calls
 from commlib.torch_backend.errors import for_torch
 
 NAME = "commlib"
+_M = TypeVar("_M", bound="_Member")
 dist: Any = torch.distributed  # much of what is needed here has no annotations
 _WORLD: list[commlib.Communicator] = []  # the default group's, while that has this backend
 
@@ -44,14 +46,22 @@ class _Member(Calls):
         self.shutdown()
 
 
+class CpuBackend(_Member, torch._C._distributed_c10d.Backend):
+    """A group's backend for CPU tensors, from torch 2.14 on. The dispatcher calls its methods."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        torch._C._distributed_c10d.Backend.__init__(self, rank, size)
+
+
 class Group(_Member, dist.ProcessGroup):  # type: ignore[misc]
     """A whole process group. torch calls its methods directly, without the dispatcher."""
 
-    def __init__(self, store: Any, rank: int, size: int) -> None:
+    def __init__(self, store: Any, rank: int, size: int, backend: CpuBackend | None) -> None:
         dist.ProcessGroup.__init__(self, rank, size)
         self._store, self._name, self._description = store, "", ""
-        # Checkpoints ask which devices a group serves.
-        self._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, None)
+        self._backend = backend  # whose Python half torch does not keep alive
+        # Even with no backend, this tells checkpoints that the group serves the CPU.
+        self._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, backend)
         self._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
 
     def get_group_store(self) -> Any:
@@ -70,11 +80,23 @@ class Group(_Member, dist.ProcessGroup):  # type: ignore[misc]
         self._description = description
 
 
-class CpuHalf(_Member, torch._C._distributed_c10d.Backend):
-    """The CPU's backend in a group such as "cpu:commlib,cuda:nccl", from torch 2.14 on."""
+@cache
+def _route_gathers_into_out() -> object:
+    """Before torch 2.14, one operator that Inductor emits cannot reach a group written in Python.
 
-    def __init__(self, rank: int, size: int) -> None:
-        torch._C._distributed_c10d.Backend.__init__(self, rank, size)
+    This kernel does what torch's own does, for any group, but calls the group from Python.
+    """
+    c10d: Any = torch._C._distributed_c10d
+
+    def all_gather(input: torch.Tensor, size: int, group: Any, *, out: torch.Tensor) -> Any:
+        group = c10d._resolve_process_group(group) if isinstance(group, str) else group
+        c10d._register_work(out, group._allgather_base(out, input.contiguous()))
+        return out
+
+    library: Any = torch.library
+    kernels = library.Library("_c10d_functional", "IMPL")
+    kernels.impl("all_gather_into_tensor_out", all_gather, "CPU")
+    return kernels  # which the cache keeps alive
 
 
 def _all_match_mpirun(store: Any, rank: int, size: int) -> bool:
@@ -107,7 +129,7 @@ def _connect(store: Any, rank: int, size: int, seconds: float) -> commlib.Commun
     return commlib.wrap(members, backend=backend if is_plug_in else None, **options)
 
 
-def create(options: Any, _: object) -> Group | CpuHalf:
+def create(options: Any, _: object) -> Group | CpuBackend:
     """torch calls this on the members of each new group. The default group lists no ranks."""
     store, rank, size = options.store, options.group_rank, options.group_size
     ranks, seconds = list(options.global_ranks_in_group), options.timeout.total_seconds()
@@ -121,10 +143,16 @@ def create(options: Any, _: object) -> Group | CpuHalf:
         raise for_torch(error, context) from None
     if is_default:
         _WORLD[:] = [comm]
-    whole = getattr(options, "process_group", None)  # which takes the type of any GPU's backend
-    is_mixed = whole is not None and whole.name() != "custom"
-    member = CpuHalf(rank, size) if is_mixed else Group(store, rank, size)
-    member.set_up(comm, seconds, context)
-    if comm.backend == "mpi":
-        member.mpi_ranks = ranks if is_part else list(range(size))
-    return member
+    mpi_ranks = None if comm.backend != "mpi" else ranks if is_part else list(range(size))
+
+    def serving(member: _M) -> _M:
+        member.set_up(comm, seconds, context)
+        member.mpi_ranks = mpi_ranks
+        return member
+
+    if not hasattr(options, "process_group"):  # before torch 2.14
+        _route_gathers_into_out()
+        return serving(Group(store, rank, size, None))
+    backend = serving(CpuBackend(rank, size))
+    is_mixed = options.process_group.name() != "custom"  # as it has the type of any GPU's backend
+    return backend if is_mixed else serving(Group(store, rank, size, backend))

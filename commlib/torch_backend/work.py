@@ -156,4 +156,9 @@ class Work(dist.Work):
         return future
 
 
-FINISHED = Work((), [], 0, "")  # what a blocking call returns
+class _Finished(Work):
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+
+FINISHED = _Finished((), [], 0, "")  # what every blocking call returns

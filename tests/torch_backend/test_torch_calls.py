@@ -213,6 +213,12 @@ def test_sparse_tensors_objects_and_functional_collectives(comm):
             (functional.reduce_scatter_tensor_coalesced, [x, x[:3]], "sum", [0, 0]),
         ]:
             same(function(*arguments, ours), function(*arguments, gloo))
+        operators = torch.ops._c10d_functional
+        for group in (ours, gloo):
+            out = operators.all_gather_into_tensor_out(
+                x, 3, group.group_name, out=torch.empty(18, 2)
+            )
+            same(operators.wait_tensor(out), torch.cat([values(r, 6, 2) for r in ranks]))
         dist.all_reduce(pending := functional.all_reduce(torch.ones(2), "sum", ours))
         same(pending + 0, torch.full((2,), 9.0))
         with dist._coalescing_manager():
