@@ -30,11 +30,13 @@ def all_reduce(nbytes, repeats, group):
     x = torch.empty(nbytes // 4)
 
     def step():
-        for _ in range(repeats):
+        for _ in range(repeats - 1):
             dist.all_reduce(x, group=group)
+        x[-1] = 1 + dist.get_rank()
+        dist.all_reduce(x, group=group)
         return x[-1].item()
 
-    return step, lambda: x.fill_(2.0**-100), repeats
+    return step, x.zero_, repeats
 
 
 def llama():
@@ -68,7 +70,7 @@ def fsdp2(group):
 
 
 CASES = {
-    "all_reduce of 1 KiB": (partial(all_reduce, 1 << 10, 100), 20),
+    "all_reduce of 1 KiB": (partial(all_reduce, 1 << 10, 300), 20),
     "all_reduce of 25 MiB": (partial(all_reduce, 25 << 20, 2), 2),
     "DDP step": (ddp, 1.05),
     "FSDP2 step": (fsdp2, 1.2),
@@ -101,7 +103,7 @@ def verdict(gloo, ours, goal):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--only", default="", help="a part of the names of the cases to run")
     options = parser.parse_args()
     dist.init_process_group("gloo")

@@ -20,7 +20,7 @@ from commlib import CommError, Communicator
 from commlib.eager import eager
 from commlib.torch_backend import tensors as arguments
 from commlib.torch_backend.errors import Refused, for_torch
-from commlib.torch_backend.tensors import each, only, per_rank, plain, reduction
+from commlib.torch_backend.tensors import each, message, only, per_rank, plain, reduction
 from commlib.torch_backend.work import FINISHED, Watcher, Work
 
 _Method = TypeVar("_Method", bound=Callable[..., Work])
@@ -218,17 +218,17 @@ class Calls:
 
     @_called_by_torch("send", is_collective=False)
     def send(self, tensors: list[Tensor], dst: int, tag: int = 0) -> Work:
-        request = self.comm.isend(plain(only(tensors)), dst, tag=tag)
+        request = self.comm.isend(message(tensors), dst, tag=tag)
         return Work([request], tensors, self.seconds, self.context)
 
     @_called_by_torch("recv", is_collective=False)
     def recv(self, tensors: list[Tensor], src: int, tag: int = 0) -> Work:
-        request = self.comm.irecv(src, tag=tag, out=plain(only(tensors)))
+        request = self.comm.irecv(src, tag=tag, out=message(tensors))
         return Work([request], tensors, self.seconds, self.context, source=src)
 
     @_called_by_torch("recv", is_collective=False)
     def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Work:
-        request = self.comm.irecv_any(tag=tag, out=plain(only(tensors)))
+        request = self.comm.irecv_any(tag=tag, out=message(tensors))
         return Work([request], tensors, self.seconds, self.context)
 
     recvAnysource = recv_anysource  # as torch's C++ code spells it

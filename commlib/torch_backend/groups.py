@@ -49,6 +49,10 @@ class _Member(Calls):
 class CpuBackend(_Member, torch._C._distributed_c10d.Backend):
     """A group's backend for CPU tensors, from torch 2.14 on. The dispatcher calls its methods."""
 
+    # torch's own properties recurse without end on a subclass that does not replace them.
+    supports_coalescing = supports_splitting = supports_time_estimate = False
+    supports_shrinking = supports_reconfigure = supports_window = False
+
     def __init__(self, rank: int, size: int) -> None:
         torch._C._distributed_c10d.Backend.__init__(self, rank, size)
 

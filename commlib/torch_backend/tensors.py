@@ -52,6 +52,12 @@ def only(items: Any) -> Any:
     return items[0]
 
 
+def message(tensors: Any) -> Tensor:
+    """Gives the tensor of a send or a receive. torch's own pipelines mix the shapes [] and [1]."""
+    tensor = plain(only(tensors))
+    return tensor if tensor.ndim else tensor[None]
+
+
 def per_rank(lists: Any) -> list[Tensor]:
     """Gives the tensors, one for each rank, that torch wraps in a further list."""
     return list(lists if lists and isinstance(lists[0], Tensor) else only(lists))

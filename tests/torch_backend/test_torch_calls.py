@@ -236,6 +236,10 @@ def test_messages_from_any_rank_and_in_batches(comm):
             assert dist.recv(x, group=group, tag=3) == 2 and (x == 2).all()
         elif rank == 2:
             dist.send(x + 2, 1, group, tag=3)
+        if rank == 0:
+            dist.send(torch.tensor(5.0), 1)
+        elif rank == 1:
+            assert dist.recv(x[:1], 0) == 0 and x[0] == 5
         batch = [
             dist.P2POp(dist.irecv, x, (rank - 1) % 3),
             dist.P2POp(dist.isend, torch.full_like(x, rank), (rank + 1) % 3),
@@ -323,5 +327,11 @@ def test_one_half_of_a_group(comm):
         gloo = dist.new_group(backend="gloo")
         for mode in ("blocking", "wait"):
             compare(dist.new_group(), gloo, mode)
+        x, (after, before) = torch.zeros(1), [(comm.rank + step) % 3 for step in (1, -1)]
+        batch = [dist.P2POp(dist.irecv, x, before), dist.P2POp(dist.isend, x + comm.rank, after)]
+        assert all(work.wait() for work in dist.batch_isend_irecv(batch)) and x == before
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        model(x).backward()
+        assert model.module.weight.grad == 1
         with pytest.raises(commlib.MismatchError):
             dist.all_reduce(torch.ones(1 + comm.rank))
