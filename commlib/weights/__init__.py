@@ -6,9 +6,12 @@ its own. A subscriber does the rest, also in the background: it *leases* a versi
 
     publisher: sources -> snapshots -> links, which serving admits and the scheduler leases to
     subscriber: following -> plans -> pulling -> staging or streams -> targets
+
+`attaching` has a vLLM server follow the feed. The server's side is the package `commlib_vllm`.
 """
 
+from commlib.weights.attaching import attach_vllm
 from commlib.weights.publisher import Publisher
 from commlib.weights.subscriber import Subscriber
 
-__all__ = ["Publisher", "Subscriber"]
+__all__ = ["Publisher", "Subscriber", "attach_vllm"]

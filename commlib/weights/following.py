@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -40,6 +40,7 @@ class Goal:
     outline: bytes | None = None  # of the only tree that the claims suit, if a function made `out`
     arrivals: Arrivals | None = None  # of a stream
     after: Mark | None = None  # for a stream, a version that is not wanted again
+    on_disk: bool = False  # whether versions are staged in temporary files
 
 
 class Unmatched(NamedTuple):
@@ -55,11 +56,11 @@ class Problem:
     """Why versions do not arrive, for `update` and `stream` to raise."""
 
     fault: Fault
-    version: int | None = None  # the one that was refused
+    mark: Mark | None = None  # of the version that was refused
     is_new: bool = True
 
 
-@dataclass
+@dataclass(eq=False)
 class _Link:
     """One connection to a publisher, and what lasts only as long as that."""
 
@@ -87,6 +88,9 @@ class _Link:
 
     def vote(self, own: Any, kind: Any) -> list[Any]:
         return self.trade([own] * len(self.ranks), kind)
+
+    def tell(self, message: messages.Refusal | messages.Verdict) -> None:
+        self.both.isend(encode(message), 0, tag=messages.REQUESTS)
 
     def tell_all(self, message: Hello | Applied) -> None:
         for rank in self.both.remote_ranks if self.is_first else ():
@@ -125,6 +129,18 @@ class Follower:
                 self.unmatched = None
             self.problem = self.problem if self.link is None else None
             self.changed.notify_all()
+
+    @contextmanager
+    def pinned(self) -> Iterator[None]:
+        """Keeps the newest staged version, and any later one, from being overwritten."""
+        try:
+            with self.changed:
+                self.staging.pin = self.staging.number
+            yield
+        finally:
+            with self.changed:
+                self.staging.pin = None
+                self.changed.notify_all()
 
     def report(self, applied: Mark | None) -> None:
         """Tells the publisher which version the caller has applied."""
@@ -309,7 +325,7 @@ class Follower:
                     f"{link.ranks[0]})"
                 )
                 if self.goal is goal:
-                    self.problem = Problem(jobs.fault_of(failure), offer.mark[1])
+                    self.problem = Problem(jobs.fault_of(failure), offer.mark)
             elif broken is not None:
                 failure = _broken(offer, broken)
             elif goal.arrivals is None:
@@ -320,7 +336,7 @@ class Follower:
                 goal.arrivals.end(failure)
             self.changed.notify_all()
         if link.is_first and refusal not in (None, link.refusal):
-            link.both.isend(encode(messages.Refusal(str(failure))), 0, tag=messages.REQUESTS)
+            link.tell(messages.Refusal(str(failure)))
         link.refusal = refusal or ""
 
     def _pull(self, link: _Link, offer: Offer, goal: Goal, number: int) -> None:
@@ -338,7 +354,7 @@ class Follower:
             return run(goal.arrivals)
         with self.changed:
             self.changed.wait_for(self.staging.is_free)
-            copy = self.staging.begin(pulls)
+            copy = self.staging.begin(pulls, goal.on_disk)
         try:
             run(copy)
         finally:

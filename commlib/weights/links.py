@@ -39,6 +39,7 @@ from commlib.weights.messages import (
     Next,
     Offer,
     Refusal,
+    Verdict,
     decode,
     encode,
 )
@@ -48,7 +49,7 @@ from commlib.weights.snapshots import Snapshots, Wanted
 _MOST_SENDS = 3  # batches of whole chunks in flight to one subscriber
 _MOST_UNREAD = 256  # messages from one subscriber. More wait in its link's `max_buffered_bytes`.
 
-_Request = Hello | Applied | Next | Busy | Refusal | Batches | Ask | Fetch
+_Request = Hello | Applied | Next | Busy | Refusal | Verdict | Batches | Ask | Fetch
 
 
 @dataclass
@@ -66,6 +67,10 @@ class Shared:
     offers: dict[int, Offer] = field(default_factory=dict)  # by version
     mail: deque[tuple[Link, Any]] = field(default_factory=deque)
 
+    def connected(self) -> dict[bytes, Link]:
+        """Gives the working links, by subscriber's identity. The caller holds the lock."""
+        return {link.identity: link for link in self.links if link.identity and not link.has_ended}
+
 
 @dataclass
 class Unreadable:
@@ -79,6 +84,7 @@ class Link:
         self._shared, self._both = shared, both
         self.name, self.identity = "", b""
         self.unread = 0
+        self.verdict: Verdict | None = None
         self._answered = self._offered = 0  # bytes, which two threads count
         self.has_ended = False
         self._batches: dict[int, list[list[Wanted]]] = {}  # by the subscriber's rank
@@ -192,10 +198,15 @@ class Link:
                     shared.changed.notify_all()
             case Refusal(text):
                 LOG.warning("commlib: %s", text)
+            case Verdict() as verdict:
+                with shared.changed:
+                    self.verdict = verdict
+                    shared.changed.notify_all()
             case Hello(name, identity):
                 with shared.changed:
                     former = [link for link in shared.links if link.identity == identity]
                     self.name, self.identity = name, identity
+                    shared.changed.notify_all()
                 for link in former:
                     link.end("the subscriber has connected again")
 

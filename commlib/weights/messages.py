@@ -7,6 +7,7 @@ The subscriber asks, and the publisher answers. Its ranks come first on the link
 | first rank: Hello, Applied | every rank         |                                 |
 | first rank: Next           | rank 0             | an Offer or None, under ANSWERS |
 | first rank: Refusal        | rank 0             |                                 |
+| first rank: Verdict        | rank 0             |                                 |
 | every rank: Busy           | rank 0             |                                 |
 | every rank: Batches        | every rank         |                                 |
 | every rank: Ask            | every rank         | an Answer, under ANSWERS        |
@@ -66,6 +67,13 @@ class Busy(_Message):
 
 class Refusal(_Message):
     text: str
+
+
+class Verdict(_Message):
+    """Says how a server that applies versions by itself is faring. The latest one counts."""
+
+    mark: Mark | None = None  # of a version that the server cannot apply
+    fault: tuple[str, str] | None = None  # the class and text of the error that says why
 
 
 class Offer(_Message):

@@ -24,9 +24,11 @@ from commlib.weights.sources import Layout, Sources
 class Publisher:
     """Offers versions of a model to every `Subscriber` that connects, and never waits for one.
 
-    It listens at `address` as `comm.listen` does. `dtype` casts the floating arrays. With
+    Every rank of the trainer's communicator `comm` makes a publisher, and calls each method except
+    `recv` and `subscribers`. `address` and `secret` are as in `Communicator.listen`, and so are the
+    errors. The attribute `address` has the real port. `dtype` casts the floating arrays. With
     `deltas=False` every version travels whole. `options` are `init`'s, for the links to the
-    subscribers. Every rank makes one, and every call is collective except `recv` and `subscribers`.
+    subscribers.
     """
 
     def __init__(
@@ -60,13 +62,15 @@ class Publisher:
         self._is_closed = False
         self._shared = Shared(feed, Snapshots(bool(deltas)), timeout)
         self._server = Server(self._private, listener, self._shared)
+        self._attached: dict[str, object] = {}  # on rank 0, what looks after each vLLM server
         self._dependants[self] = lambda error, deadline: self.close()
 
     def publish(self, obj: Any, *, version: int | None = None, check: bool = True) -> int:
-        """Copies this rank's shards to the host, and gives their version.
+        """Copies this rank's shards of `obj` to the host as a new version, and returns its number.
 
-        `obj` and `check` are as in `reshard`. The caller may change `obj` as soon as this returns.
-        Versions are rising ints. The default is one more than the last, from 0.
+        `obj` and `check` are as in `Communicator.reshard`. The caller may change `obj` once the
+        call has returned. `version` is an int that must rise; by default, versions count from 0.
+        Raises `MismatchError` on every rank, and publishes nothing, if the ranks disagree.
         """
         self._check_open()
         comm, server, parts = self._comm, self._server, list[Local]()
@@ -139,7 +143,10 @@ class Publisher:
         return Offer(mark, layout.digest, layout.catalog, *sources.merged(scalars))
 
     def wait(self, subscribers: int = 1, *, timeout: float | None = None) -> None:
-        """Waits until this many subscribers have applied the newest version."""
+        """Waits until `subscribers` servers have applied the newest version, and returns None.
+
+        Raises `CommTimeout` after `timeout` seconds, and `UsageError` before the first `publish`.
+        """
         self._check_open()
         server, shared, seconds = self._server, self._shared, self._comm._view.seconds(timeout)
 
@@ -153,14 +160,25 @@ class Publisher:
         def ready() -> list[bytes]:
             return [who for who, version in shared.applied.items() if version == self._version]
 
+        def refusal(wanted: int) -> jobs.Fault | None:
+            """Gives a server's reason for failing, if too few subscribers are left without it."""
+            links, mark = shared.connected(), (shared.feed, self._version)
+            verdicts = {who: link.verdict for who, link in links.items()}
+            faults = {who: v.fault for who, v in verdicts.items() if v and v.mark == mark}
+            is_short = len(links.keys() - faults.keys() | set(ready())) < wanted
+            return next(iter(faults.values()), None) if is_short else None
+
         def judge(counts: list[int]) -> list[list[bytes]]:
             wanted = jobs.same(counts, "subscribers")
             with shared.changed:
                 shared.changed.wait_for(
-                    lambda: len(ready()) >= wanted or server.failure, jobs.bounded(seconds)
+                    lambda: len(ready()) >= wanted or server.failure or refusal(wanted),
+                    jobs.bounded(seconds),
                 )
                 if len(found := ready()) >= wanted:
                     return [found] * len(counts)
+                if (fault := refusal(wanted)) is not None:
+                    raise jobs.error_of(fault)
             known = [f"{each.name} has {each.version}" for each in server.subscribers()]
             raise server.failure or CommTimeout(
                 f"wait timed out after {seconds:g} s, as {len(found)} of {wanted} subscribers have "
@@ -174,11 +192,14 @@ class Publisher:
             shared.applied.update(dict.fromkeys(found, self._version))
 
     def subscribers(self) -> list[SubscriberInfo]:
-        """Lists each subscriber's `name`, applied `version`, and `bytes_sent` by this rank."""
+        """Returns each subscriber's `name`, applied `version`, and `bytes_sent` by this rank."""
         return self._server.subscribers()
 
     def recv(self, *, timeout: float | None = None) -> tuple[str, Any]:
-        """Gives the oldest message from any subscriber's `send`, as (name, message), on rank 0."""
+        """Returns (name, message) for the oldest message from any subscriber's `send`.
+
+        Raises `UsageError` on any rank but 0, and `CommTimeout` after `timeout` seconds.
+        """
         self._check_open()
         if self._comm.rank:
             raise UsageError(f"subscribers' messages go to rank 0, not to rank {self._comm.rank}")

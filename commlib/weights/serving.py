@@ -30,7 +30,7 @@ class Server:
     def __init__(self, private: Communicator, listener: Listener, shared: Shared) -> None:
         self._private, self._listener, self._shared = private, listener, shared
         self.failure: CommError | None = None  # of this rank's own job
-        self._stopping = threading.Event()
+        self.stopping = threading.Event()
         self._admitting = jobs.start("admit", self._admit)
         if private.rank == 0:
             jobs.start("offer", self._offer)
@@ -38,7 +38,7 @@ class Server:
     def _admit(self) -> None:
         try:
             while not self._private.all_reduce(
-                self._stopping.wait(_POLL_SECONDS), op="max", timeout=math.inf
+                self.stopping.wait(_POLL_SECONDS), op="max", timeout=math.inf
             ):
                 self._poll()
         except CommError as error:
@@ -61,7 +61,7 @@ class Server:
         shared = self._shared
         while True:
             with shared.changed:
-                if self._stopping.is_set():
+                if self.stopping.is_set():
                     return
                 now = monotonic()
                 due = [(link, link.take_offer()) for link in shared.links if link.due_at() <= now]
@@ -106,12 +106,11 @@ class Server:
         with shared.changed:
             return [
                 SubscriberInfo(link.name, shared.applied.get(link.identity), link.bytes_sent())
-                for link in shared.links
-                if link.identity and not link.has_ended
+                for link in shared.connected().values()
             ]
 
     def close(self) -> None:
-        self._stopping.set()
+        self.stopping.set()
         self._admitting.join(jobs.CLOSE_SECONDS)
         if self._admitting.is_alive():  # another of this job's ranks has stopped
             self._private.abort("the publisher was closed")

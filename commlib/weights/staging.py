@@ -7,12 +7,16 @@ that any rank reports, every rank has that copy. `update` *pins* the copies whil
 
 from __future__ import annotations
 
+import mmap
+import os
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from commlib.arrays.dtypes import BYTE, Array, dtype_named
+from commlib.errors import MismatchError
 from commlib.reshard.claims import Piece
 from commlib.weights import deltas
 from commlib.weights.host import as_target
@@ -22,6 +26,19 @@ from commlib.weights.plans import Batch, Chunk, Pulls
 
 def typed(data: Array, piece: Piece) -> Array:
     return data.view(dtype_named(piece.dtype)).reshape(shape_of(piece))
+
+
+def _mapped_file(nbytes: int) -> mmap.mmap:
+    """Reserves the space first, as a write to a map of a full disk would kill the process."""
+    try:
+        with tempfile.TemporaryFile(prefix="commlib-") as file:
+            os.posix_fallocate(file.fileno(), 0, nbytes)
+            return mmap.mmap(file.fileno(), nbytes)
+    except OSError as error:
+        raise MismatchError(
+            f"it cannot keep {nbytes:,} bytes in {tempfile.gettempdir()} ({error.strerror}). Set "
+            "its TMPDIR to a folder with more room"
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -42,9 +59,12 @@ class Receipt:
 class Copy:
     """Is a `Sink`. While it is being filled, it has an `older` copy and no `receipt`."""
 
-    def __init__(self, pulls: Pulls) -> None:
+    def __init__(self, pulls: Pulls, on_disk: bool) -> None:
         self.digest, self._claims = pulls.digest, pulls.claims
-        self._data = np.empty(pulls.nbytes, BYTE)
+        self._file = _mapped_file(pulls.nbytes) if on_disk and pulls.nbytes else None
+        self._data: Array = (
+            np.empty(pulls.nbytes, BYTE) if self._file is None else np.frombuffer(self._file, BYTE)
+        )
         self._digests: list[int | None] = [None] * len(pulls.chunks)
         self.hashes: list[list[int]] = [[] for _ in pulls.chunks]
         self.pieces = [
@@ -58,6 +78,13 @@ class Copy:
     def _bytes(self, chunk: Chunk) -> Array:
         return self._data[chunk.start : chunk.start + chunk.nbytes]
 
+    def release(self, values: Array) -> None:
+        """Lets some of a file's bytes leave this process's memory. They can still be read."""
+        if self._file is not None and values.size:
+            start = values.ctypes.data - self._data.ctypes.data
+            lead = start % mmap.PAGESIZE
+            self._file.madvise(mmap.MADV_DONTNEED, start - lead, lead + values.nbytes)
+
     def base(self, chunk: Chunk) -> int | None:
         return None if self.older is None else self.older._digests[chunk.number]
 
@@ -66,7 +93,8 @@ class Copy:
             return True
         if self.older is None:
             return False
-        np.copyto(data := self.room(chunk), self.older._bytes(chunk))
+        np.copyto(data := self.room(chunk), base := self.older._bytes(chunk))
+        self.older.release(base)
         if not deltas.apply(data, delta, chunk.itemsize) or deltas.hash_of(data) != digest:
             return False
         self.keep(chunk, data, digest)
@@ -82,6 +110,7 @@ class Copy:
     def keep(self, chunk: Chunk, data: Array, digest: int) -> None:
         self._digests[chunk.number] = digest
         self.hashes[chunk.number] = list(self._hashes_in(chunk, data, digest))
+        self.release(data)
 
     def _hashes_in(self, chunk: Chunk, data: Array, digest: int) -> Iterator[int]:
         for piece, where in chunk.pieces():
@@ -118,10 +147,10 @@ class Staging:
         receipt = None if self._spare is None else self._spare.receipt
         return self.pin is None or receipt is None or not self.pin <= receipt.number < self.number
 
-    def begin(self, pulls: Pulls) -> Copy:
+    def begin(self, pulls: Pulls, on_disk: bool) -> Copy:
         if self._spare is None or self._spare.digest != pulls.digest:
             self._spare = None  # which frees its memory first
-            self._spare = Copy(pulls)
+            self._spare = Copy(pulls, on_disk)
         is_alike = self.current is not None and self.current.digest == pulls.digest
         self._spare.receipt, self._spare.older = None, self.current if is_alike else None
         return self._spare

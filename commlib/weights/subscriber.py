@@ -6,7 +6,7 @@ import os
 import socket
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple, Self
@@ -42,10 +42,11 @@ class _Vote(NamedTuple):
 class Subscriber:
     """Follows the `Publisher` at `address`, and receives each version in the background.
 
-    `out`, `cast` and `strict` are as in `reshard`. `out` may also be a function, which gets the
-    published tree as `ArraySpec`s and gives the target. With no `out`, use `stream`. The publisher
-    knows this job by `name`. `options` are `init`'s, for the link to the publisher. Every rank
-    makes one, and every call is collective except `send`.
+    Every rank of the server's communicator `comm` makes a subscriber, and calls each method except
+    `send`. `out`, `cast` and `strict` are as in `Communicator.reshard`. `out` may also be a
+    function that gets the published tree as `ArraySpec`s, and returns the tree to fill. With no
+    `out`, use `stream`. The publisher knows this job by `name`. `secret` must be the publisher's.
+    `options` are `init`'s, for the link to the publisher.
     """
 
     def __init__(
@@ -110,8 +111,9 @@ class Subscriber:
     def update(self, *, at_least: int | None = None, timeout: float | None = None) -> int | None:
         """Writes the newest version that every rank has received whole into `out`.
 
-        It gives the version that `out` now holds, or None. It waits only if that would be below
-        `at_least`. After a timeout or a refusal, `out` is as it was.
+        Returns the version that `out` now holds, or None if it holds none yet. The call waits only
+        if that version would be below `at_least`. Raises `CommTimeout` after `timeout` seconds, and
+        `MismatchError` if the published weights do not fit. `out` is unchanged after either error.
         """
         self._check_open()
         if not self._has_out:
@@ -130,7 +132,7 @@ class Subscriber:
             return least is None or (version is not None and version >= least)
 
         while True:
-            with self._pinned():
+            with follower.pinned():
                 votes, own = self._vote("update", least, end, state)
                 if not has_looked and self._digest and any(vote.is_refusal for vote in votes):
                     has_looked = True
@@ -161,18 +163,6 @@ class Subscriber:
         is_held = receipt is self._receipt and self._is_intact
         return receipt.goal == self._follower.goal.number and not is_held
 
-    @contextmanager
-    def _pinned(self) -> Iterator[None]:
-        changed, staging = self._follower.changed, self._follower.staging
-        try:
-            with changed:
-                staging.pin = staging.number
-            yield
-        finally:
-            with changed:
-                staging.pin = None
-                changed.notify_all()
-
     def _vote(
         self, call: str, least: int | None, end: float, state: Callable[[], Any]
     ) -> tuple[list[_Vote], Any]:
@@ -181,9 +171,9 @@ class Subscriber:
             problem, own = self._follower.problem, state()
         # A refusal that has been raised before does not end a wait for a later version.
         is_urgent = problem is not None and (
-            problem.is_new or least is None or problem.version is None or problem.version >= least
+            problem.is_new or least is None or problem.mark is None or problem.mark[1] >= least
         )
-        is_refusal = problem is not None and problem.version is not None
+        is_refusal = problem is not None and problem.mark is not None
         vote = least, monotonic() >= end, problem and problem.fault, is_refusal, is_urgent, own
         votes = [_Vote(*each) for each in self._comm.all_gather(vote, name=call)]
         jobs.same([each.at_least for each in votes], "at_least")
@@ -297,11 +287,12 @@ class Subscriber:
                 warnings.warn(message, stacklevel=stacklevel)
 
     def stream(self, *, at_least: int | None = None, timeout: float | None = None) -> Stream:
-        """Gives the newest version as (name, whole array) pairs, in bounded memory.
+        """Returns an iterator over the newest version's (name, whole array) pairs.
 
-        Names are paths joined by dots, and `.version` says which version it is. With `at_least`
-        it waits for such a version. Without, it gives nothing unless there is a new one. It raises
-        PeerError if it breaks off.
+        A name is a path joined by dots, and the iterator's `version` says which version it yields.
+        With `at_least`, the call waits for such a version, and raises `CommTimeout` after `timeout`
+        seconds. Without `at_least`, the iterator is empty unless there is a new version. The
+        iterator raises `PeerError` if the transfer breaks off.
         """
         self._check_open()
         if self._has_out:
@@ -385,7 +376,10 @@ class Subscriber:
             raise MismatchError(text)
 
     def send(self, obj: Any) -> None:
-        """Sends a message to the publisher's rank 0. Raises PeerError while there is none."""
+        """Sends the message `obj` to the publisher's rank 0, and returns None.
+
+        Raises `PeerError` while no publisher is connected.
+        """
         self._check_open()
         if (link := self._follower.link) is None:
             raise PeerError(f"the message was not sent, as no publisher is at {self._address}")

@@ -1,0 +1,96 @@
+"""An extension of vLLM's workers, with which tests break, hold and measure an update."""
+
+import re
+import time
+from itertools import islice
+from pathlib import Path
+
+import torch
+from vllm.distributed import get_world_group
+from vllm.model_executor.model_loader import reload
+
+
+def _replace(owner, name, replacement, times):
+    """The next so many calls go to the replacement, which gets the original first."""
+    original, left = getattr(owner, name), times
+
+    def wrapper(*arguments):
+        nonlocal left
+        left -= 1
+        if not left:
+            setattr(owner, name, original)
+        return replacement(original, *arguments)
+
+    setattr(owner, name, wrapper)
+
+
+class Probe:
+    _pace = None
+
+    def _probed(self):
+        return self.weight_transfer_engine.model
+
+    def fail(self, step, times, who="last"):
+        """Has the last worker, or "all", raise at this step of its next updates."""
+
+        def refuse(original, *arguments):
+            raise RuntimeError("the test broke it")
+
+        def spoil(original, model, *rest):
+            next(model.parameters()).data.zero_()
+            refuse(original)
+
+        def load_some(original, weights):
+            original(islice(weights, 3))  # which ends inside a fused parameter
+            refuse(original)
+
+        def refuse_live(original, model, metas):
+            return (original if next(model.parameters()).is_meta else refuse)(model, metas)
+
+        group = get_world_group()
+        if who == "all" or group.rank == group.world_size - 1:
+            steps = {
+                "start": (reload, "start_reload", refuse),
+                "plan": (reload, "plan_loads", refuse_live),
+                "load": (self._probed(), "load_weights", load_some),
+                "finish": (reload, "finish_reload", spoil),
+            }
+            _replace(*steps[step], times)
+
+    def hold(self, path):
+        """Has the next update make this file once it has written, and wait until it is gone."""
+
+        def wait(original, *arguments):
+            Path(path).touch()
+            while Path(path).exists():
+                time.sleep(0.01)
+            original(*arguments)
+
+        if get_world_group().rank == 0:
+            _replace(reload, "finish_reload", wait, 1)
+
+    def pace(self, seconds):
+        """Slows each step of the model. Gives the number of steps since the last call."""
+        if self._pace is None:
+            self._probed().register_forward_pre_hook(self._note_step)
+        steps, self._pace = (self._pace or [0])[0], [0, seconds]
+        return {"steps": steps}
+
+    def _note_step(self, *_):
+        self._pace[0] += 1
+        time.sleep(self._pace[1])
+
+    def memory(self):
+        """Gives the resident bytes, and their peak since the last call."""
+        status = Path("/proc/self/status").read_text()
+        Path("/proc/self/clear_refs").write_text("5")
+        return [int(re.search(rf"{key}:\s*(\d+)", status)[1]) << 10 for key in ("VmRSS", "VmHWM")]
+
+    def time_copy(self):
+        """Gives the seconds for one plain copy of this worker's weights, into memory in use."""
+        weights = [each.data for each in self._probed().parameters()]
+        copies = list(map(torch.clone, weights))
+        start = time.perf_counter()
+        for weight, copy in zip(weights, copies):
+            weight.copy_(copy)
+        return [time.perf_counter() - start]
