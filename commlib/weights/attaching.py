@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from time import monotonic
 
 import xxhash
@@ -133,16 +134,20 @@ class _Attachment:
             return link.verdict is not None or self._publisher._version is None
 
         self._send(replace(self._order, step="attach"))
-        while True:
-            with shared.changed:
-                if shared.changed.wait_for(is_settled, HEARTBEAT):
-                    return
-            if monotonic() > end:
-                raise CommTimeout(
-                    f"its workers have not joined the publisher at {self._order.address} within "
-                    f"{self._seconds:g} s. The server's log may say why"
-                )
-            self._send(self._order)
+        try:
+            while monotonic() < end:
+                with shared.changed:
+                    if shared.changed.wait_for(is_settled, HEARTBEAT):
+                        return
+                self._send(self._order)
+            raise CommTimeout(
+                f"its workers have not joined the publisher at {self._order.address} within "
+                f"{self._seconds:g} s. The server's log may say why"
+            )
+        except CommError:
+            with suppress(CommError):
+                self._routes.post("shutdown_weight_transfer_engine", PROMPT_SECONDS)
+            raise
 
     def _keep(self) -> None:
         """Reminds the server whenever it is not connected, which attaches it after a restart."""

@@ -175,7 +175,7 @@ def main():
     parser.add_argument("--weight-transfer-config", type=json.loads)
     parser.add_argument("--enable-sleep-mode", action="store_true", dest="sleeps")
     options, engine = parser.parse_known_args(sys.argv[2:])[0], None
-    for entry in entry_points(group="vllm.general_plugins"):
+    for entry in entry_points(group="vllm.general_plugins", name="commlib"):
         entry.load()()
     if options.weight_transfer_config:
         module, name = fake_vllm.ENGINES[options.weight_transfer_config["backend"]]

@@ -22,20 +22,22 @@ pytestmark = pytest.mark.job
 real_only = pytest.mark.skipif(not IS_REAL, reason="scripts/vllm-check runs it, on vLLM itself")
 NEW, OLD = 0, 1  # seeds
 PLANNED = ["dense-1", "dense-2", "moe-1", "moe-2"]
-# The fake has no LoRA, which is one of the things that make vLLM reload layer by layer.
-UNPLANNED = {"flags": [*FLAG, "--enable-lora"]} if IS_REAL else {}
-UNPLANNED["env"] = {} if IS_REAL else {"VLLM_RELOAD_MODE": "layerwise"}
+LAYERWISE = {"env": {"VLLM_RELOAD_MODE": "layerwise"}}
+WAYS = {  # to start a server. With LoRA, which the fake lacks, vLLM has no plan.
+    "whole": {"flags": [*FLAG, "--enable-lora"]} if IS_REAL else LAYERWISE,
+    "layerwise": LAYERWISE,
+}
 
 
 class Served(Server):
-    """A server of a model "KIND-WORKERS", with a suffix "-whole" if vLLM has no plan for it."""
+    """A server of a model. Its name is "KIND-WORKERS" or "KIND-WORKERS-WAY"."""
 
     def __init__(self, folder, name, **options):
-        kind, workers, *suffix = name.split("-")
+        kind, workers, *way = name.split("-")
         self.config = CONFIGS[kind]
         self.new, self.old = tensors(self.config, NEW), tensors(self.config, OLD)
         self.checkpoint = save(folder / name, self.config, self.new)
-        super().__init__(self.checkpoint, int(workers), **(UNPLANNED if suffix else options))
+        super().__init__(self.checkpoint, int(workers), **(WAYS[way[0]] if way else options))
         self.fresh = self.answers()
 
 
@@ -59,6 +61,7 @@ def server(request, servers):
     start = len(found.log.read_text())
     yield found
     print(found.log.read_text()[start:][-8000:])
+    found.probe("heal")
     found.post("shutdown_weight_transfer_engine")
 
 
@@ -101,7 +104,13 @@ def is_stale(server):
     return all(map(close_to, server.answers(), server.stale)) and not server.is_paused()
 
 
-@on(*PLANNED, "dense-2-whole")
+@on(
+    "dense-1",
+    "dense-2",
+    "moe-2",
+    "dense-2-whole",
+    *[pytest.param(n, marks=real_only) for n in ["moe-1", "moe-1-layerwise"]],
+)
 def test_an_updated_server_answers_as_a_fresh_one(server, publisher):
     [first] = publisher.subscribers()
     nbytes = sum(each.nbytes for each in server.new.values())
@@ -127,11 +136,11 @@ def run_trainer(kind, ranks, server):
 
 @pytest.mark.parametrize(
     ("kind", "ranks", "server"),
-    [("rows", 2, "dense-2")]
+    [("rows", 2, "dense-2"), pytest.param("fsdp", 2, "dense-2-whole", marks=real_only)]
     + [
         pytest.param(kind, ranks, name, marks=real_only)
         for kind, ranks in [("fsdp", 2), ("jax", 1)]
-        for name in [*PLANNED, "dense-2-whole"]
+        for name in PLANNED
     ],
     indirect=["server"],
 )
@@ -195,7 +204,8 @@ def test_a_request_in_flight_goes_on_with_the_new_weights(server, publisher):
         server.probe("pace", 0)
     tokens, logprobs = request.result()
     is_old = [(t, pytest.approx(p, abs=1e-3)) == b for t, p, b in zip(tokens, logprobs, before)]
-    assert 0 < (split := is_old.index(False)) < len(tokens) == length
+    split = is_old.index(False)
+    assert 0 < split < len(tokens) == length
     rest = server.complete(prompt + tokens[:split], length - split)
     assert close_to((tokens[split:], logprobs[split:]), rest)
 
@@ -222,29 +232,67 @@ def test_a_server_whose_plan_fails_takes_whole_arrays(server, caplog):
     assert server.answers() == server.fresh
 
 
+def test_whole_arrays_and_split_dimensions_beside_a_plan(server):
+    server.probe("complicate")
+    with trainer() as publisher:
+        weights.attach_vllm(publisher, server.url)
+        give(publisher, server.old)
+        assert server.answers() != server.fresh
+        give(publisher, server.new)
+    assert server.answers() == server.fresh
+
+
 def test_a_half_updated_server_answers_only_once_it_is_whole(server, publisher):
-    server.probe("fail", "finish", 3)
+    server.probe("fail", "finish", -1)
     publisher.publish(server.old)
     with pytest.raises(commlib.PeerError, match="the test broke it. It stays paused"):
         publisher.wait()
-    with ThreadPoolExecutor() as pool:
-        publisher.close()
-        server.post("shutdown_weight_transfer_engine")
-        was_repaired = not server.is_paused()  # by its further tries, on a very slow machine
+    publisher.close()
+    with ThreadPoolExecutor() as pool, trainer() as successor:
         request = pool.submit(server.answers)
-        with trainer() as successor:
-            weights.attach_vllm(successor, server.url)
-            give(successor, server.new)
-    assert was_repaired or request.result() == server.fresh
+        weights.attach_vllm(successor, server.url)
+        server.probe("heal")
+        assert server.is_paused() and not request.done()
+        give(successor, server.new)
+    assert request.result() == server.fresh
 
 
-def test_a_server_that_cannot_start_an_update_serves_on(server, publisher):
-    server.probe("fail", "start", 2, "all")
-    publisher.publish(server.new)
-    with pytest.raises(commlib.PeerError, match="the test broke it. It serves on"):
-        publisher.wait()
+@pytest.mark.parametrize(
+    ("server", "step", "cause"),
+    [("dense-2", "start", "broke it. It serves on"), ("dense-2-whole", "disk", "No space.*TMPDIR")],
+    indirect=["server"],
+)
+def test_a_server_that_cannot_start_an_update_serves_on(server, step, cause, publisher):
+    server.probe("fail", step, -1, "all")
+    with pytest.raises(commlib.CommError, match=cause):
+        give(publisher, server.new)
+    assert is_stale(server)
+    server.probe("heal")
     give(publisher, server.new)
     assert server.answers() == server.fresh
+
+
+@on("dense-2-whole")
+def test_workers_whose_communicator_has_failed_are_attached_again(server, publisher):
+    server.probe("fail", "read", 1)
+    version = publisher.publish(server.new)
+    until(lambda: [each.version for each in publisher.subscribers()] == [version])
+    assert server.answers() == server.fresh
+
+
+@pytest.mark.skipif(IS_REAL, reason="vLLM has no sleep mode on a CPU")
+def test_a_server_that_may_be_asleep_takes_no_version_until_it_is_resumed(tmp_path, caplog):
+    with ExitStack() as stack:
+        server = Served(tmp_path, "dense-1", flags=[*FLAG, "--enable-sleep-mode"])
+        stack.callback(server.kill)
+        weights.attach_vllm(publisher := stack.enter_context(trainer()), server.url)
+        server.post("pause?mode=keep")
+        publisher.publish(server.old)
+        until(lambda: "may be asleep" in caplog.text)
+        assert server.get("weight_info")["weight_version"] == "default"
+        server.post("resume")
+        publisher.wait()
+        assert server.answers() != server.fresh
 
 
 def test_a_server_that_its_owner_has_paused_stays_paused(server, publisher):
@@ -339,6 +387,7 @@ def test_attach_refuses_a_model_that_is_published_already(server):
         publisher.publish(tensors(CONFIGS["moe"], NEW))
         with pytest.raises(commlib.MismatchError, match="does not fit .* Publish the architecture"):
             weights.attach_vllm(publisher, server.url)
+        until(lambda: not publisher.subscribers())
 
 
 def test_an_array_that_vllm_skips_is_reported(server, publisher, caplog):
@@ -361,8 +410,9 @@ def test_a_wrong_secret_or_address(server):
     [
         ({"flags": []}, "Add --weight-transfer-config"),
         ({"env": {"VLLM_SERVER_DEV_MODE": "0"}}, "with VLLM_SERVER_DEV_MODE=1"),
+        ({"env": {"COMMLIB_VLLM_URL": "here"}}, "cannot call their own server at here"),
     ],
-    ids=["no flag", "no routes"],
+    ids=["no flag", "no routes", "own url"],
 )
 def test_a_server_that_was_started_wrongly(options, cure, tmp_path):
     server = Served(tmp_path, "dense-1", **options)

@@ -1,18 +1,27 @@
 """An extension of vLLM's workers, with which tests break, hold and measure an update."""
 
+import errno
+import os
 import re
 import time
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from vllm.distributed import get_world_group
 from vllm.model_executor.model_loader import reload
 
+from commlib.weights.vllm_routes import Routes
+from commlib_vllm.loading import Loader
 
-def _replace(owner, name, replacement, times):
+_REPLACED = []
+
+
+def _replace(owner, name, replacement, times=-1):
     """The next so many calls go to the replacement, which gets the original first."""
     original, left = getattr(owner, name), times
+    _REPLACED.append((owner, name, original))
 
     def wrapper(*arguments):
         nonlocal left
@@ -25,16 +34,23 @@ def _replace(owner, name, replacement, times):
 
 
 class Probe:
-    _pace = None
+    _pace = _calls = None
 
     def _probed(self):
         return self.weight_transfer_engine.model
 
+    def heal(self):
+        while _REPLACED:
+            setattr(*_REPLACED.pop())
+
     def fail(self, step, times, who="last"):
-        """Has the last worker, or "all", raise at this step of its next updates."""
+        """Has the last worker, or "all", raise at this step so many times, or always for -1."""
 
         def refuse(original, *arguments):
             raise RuntimeError("the test broke it")
+
+        def fill_disk(original, *arguments):
+            raise OSError(errno.ENOSPC, "No space left on device")
 
         def spoil(original, model, *rest):
             next(model.parameters()).data.zero_()
@@ -53,9 +69,27 @@ class Probe:
                 "start": (reload, "start_reload", refuse),
                 "plan": (reload, "plan_loads", refuse_live),
                 "load": (self._probed(), "load_weights", load_some),
+                "read": (Loader, "_assemble", refuse),
+                "disk": (os, "posix_fallocate", fill_disk),
                 "finish": (reload, "finish_reload", spoil),
             }
             _replace(*steps[step], times)
+
+    def complicate(self):
+        """Has plans want some arrays whole on the first worker, and split a dimension of others."""
+
+        def plan_loads(original, *arguments):
+            plan = original(*arguments)
+
+            def get_dest(name):
+                if "gate_proj" in name and get_world_group().rank == 0:
+                    return None
+                pairs = plan.get_dest(name)
+                return [(b, t.unflatten(1, (2, -1))) for b, t in pairs] if "o_" in name else pairs
+
+            return SimpleNamespace(get_dest=get_dest, entries=plan.entries)
+
+        _replace(reload, "plan_loads", plan_loads)
 
     def hold(self, path):
         """Has the next update make this file once it has written, and wait until it is gone."""
@@ -94,3 +128,16 @@ class Probe:
         for weight, copy in zip(weights, copies):
             weight.copy_(copy)
         return [time.perf_counter() - start]
+
+    def calls(self):
+        """Gives each route that this worker has called since the last call, with its times."""
+        if self._calls is None:
+            _replace(Routes, "_call", self._note_call)
+        calls, self._calls = self._calls or [], []
+        return calls
+
+    def _note_call(self, original, routes, method, route, *rest):
+        start = time.perf_counter()
+        answer = original(routes, method, route, *rest)
+        self._calls.append((route.partition("?")[0], start, time.perf_counter()))
+        return answer

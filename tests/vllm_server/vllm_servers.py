@@ -13,7 +13,7 @@ from pathlib import Path
 import jobs
 
 HERE = Path(__file__).parent
-IS_REAL = os.environ.get("VLLM_CHECK") == "1"
+IS_REAL = os.environ.get("REAL_VLLM") == "1"
 SECRET = "the tests' secret"
 FLAG = ["--weight-transfer-config", '{"backend": "commlib"}']
 PROMPTS = [list(range(3, 83)), [5, 9, 200, 17]]  # the first fills two blocks of the prefix cache
@@ -73,6 +73,9 @@ class Server:
                 stderr=log,
                 start_new_session=True,
             )
+        # If this process is killed, the pipe closes, and the guard ends the server.
+        guard = ["bash", "-c", f"read; kill -KILL -- -{self._process.pid}"]
+        self._guard = subprocess.Popen(guard, stdin=subprocess.PIPE, start_new_session=True)
         try:
             until(self._is_up, 600)
         except BaseException:
@@ -85,6 +88,8 @@ class Server:
             return self.call("GET", "health", seconds=5)[0] == 200
 
     def kill(self):
+        with self._guard:
+            self._guard.kill()
         kill(self._process)
         until(lambda: not self._listens())
 

@@ -22,7 +22,7 @@ def fsdp(comm, checkpoint):
     from torch.distributed.fsdp import fully_shard
     from transformers import AutoModelForCausalLM
 
-    store = dist.FileStore(str(checkpoint.parent / f"fsdp-{comm.broadcast(os.getpid())}"))
+    store = dist.FileStore(str(checkpoint.parent / f"fsdp-{comm.all_gather(os.getpid())[0]}"))
     dist.init_process_group("gloo", store=store, rank=comm.rank, world_size=comm.world_size)
     mesh = dist.init_device_mesh("cpu", (comm.world_size,))
     model = AutoModelForCausalLM.from_pretrained(checkpoint)
