@@ -58,7 +58,7 @@ class Loader:
         self._moves = WeakKeyDictionary[Copy, _Moves]()
 
     def _plan(self) -> dict[int, torch.Tensor]:
-        fit, live = self.fit, {}
+        fit, live = self.fit, dict[int, torch.Tensor]()
         try:
             places = self._model.places(fit.arrays) if fit.boxes else {}
         except RuntimeError as error:
@@ -108,10 +108,10 @@ class Loader:
     def _wholes(self, copy: Copy) -> Iterator[tuple[str, torch.Tensor]]:
         workers = self._workers
         for name, owner in self.fit.owners.items():
+            own = None
             try:
-                own = (
-                    self._assemble(copy, self.fit.numbers[name][0]) if owner == workers.rank else None
-                )
+                if owner == workers.rank:
+                    own = self._assemble(copy, self.fit.numbers[name][0])
             except Exception as error:
                 workers.abort(f"worker {owner} cannot read {name}: {error!r}")
                 raise

@@ -111,7 +111,11 @@ class Model:
 
     def _trace_of(self, plan: Any, arrays: Arrays) -> Trace:
         module, trace, written = self._module, Trace(), Counter[str]()
-        for name in arrays:
+        for name, claim in arrays.items():
+            # The trace takes a copy between two unequal shapes for one that broadcasts.
+            is_matrix = sum(length > 1 for length in claim.shape) > 1
+            if is_matrix and plan.entries[name].reason == "broadcasting copy_":
+                raise MismatchError(f"vLLM's loader refuses {name} as {claim.kind}, for its shape")
             places = plan.get_dest(name)
             trace.boxes[name] = None if places is None else [box for box, _ in places]
             for write, (_, place) in zip(plan.entries[name].writes or (), places or ()):

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 import commlib
-from commlib.errors import CommError, ConfigError, MismatchError, UsageError
+from commlib.errors import CommError, CommTimeout, ConfigError, MismatchError, PeerError, UsageError
 from commlib.weights import jobs
 from commlib.weights.catalog import Catalog
 from commlib.weights.following import Follower, Goal
@@ -37,7 +37,7 @@ class Session:
         self.workers = commlib.wrap(group, device="cpu")
         self.token: str = self._firsts(os.urandom(8).hex())
         self.closed = threading.Event()
-        self.obstacle: Fault | None = None  # which the driver met before `connect`
+        self.obstacle: Fault | None = None  # which only a new session can get past
         self.misfit: str | None = None  # why the published tree does not fit
         self.unused: list[str] = []  # the published arrays that vLLM does not load
         self.applied: Receipt | None = None
@@ -58,6 +58,8 @@ class Session:
     def check_connecting(self) -> None:
         """Raises what keeps the workers from joining the publisher, if waiting will not help."""
         fault = self.obstacle
+        if fault is not None and self.closed.is_set():
+            raise jobs.error_of(fault)
         if hasattr(self, "follower") and (problem := self.follower.problem) and not problem.mark:
             fault = problem.fault
         if (fault := self._firsts(fault)) is None:
@@ -116,7 +118,12 @@ class Session:
             receipt = copy and copy.receipt
             if not (copy and receipt and self._loader and receipt.goal == follower.goal.number):
                 raise UsageError("the workers have no version to apply")
-            self._reload(self._loader, copy)
+            try:
+                self._reload(self._loader, copy)
+            except (PeerError, CommTimeout) as error:  # the workers' communicator has failed
+                self.obstacle = "PeerError", f"an update broke off: {error}"
+                self.close()  # so the trainer finds the server gone, and attaches it again
+                raise
             self.applied = receipt
 
     def _reload(self, loader: Loader, copy: Copy) -> None:
@@ -150,6 +157,8 @@ class Session:
 
     def close(self) -> None:
         """Waits for no other worker, as vLLM also calls it on a worker that is ending alone."""
+        if self.closed.is_set():
+            return
         self.closed.set()
         with suppress(CommError):
             if hasattr(self, "follower"):

@@ -16,7 +16,7 @@ from commlib.weights import jobs
 from commlib.weights.jobs import Fault
 
 PROMPT_SECONDS = 10.0  # for a connection, and for an answer that needs no worker
-_CONNECTIONS = {"http": HTTPConnection, "https": HTTPSConnection}
+_CONNECTIONS: dict[str, type[HTTPConnection]] = {"http": HTTPConnection, "https": HTTPSConnection}
 _SEALED = re.compile(r"<commlib (\w+): ([^<>]*)>")
 
 

@@ -113,11 +113,15 @@ class Model(nn.Module):
             if dim is not None:
                 box[dim] = WORLD.rank * own[dim], (WORLD.rank + 1) * own[dim]
             part = tensor[tuple(slice(*ends) for ends in box)]
+            if tensor.is_meta and "embed" in name and list(part.shape) != own:
+                tensor.reason = "broadcasting copy_"
+                continue
             assert list(part.shape) == own
             module, _, key = target.rpartition(".")
             place = self.get_parameter(target).data[row : row + own[0]]
             if tensor.is_meta:
-                tensor.found.append((tuple(box), place, SimpleNamespace(module=module, tensor=key)))
+                tensor.found.append((tuple(box), place))
+                tensor.writes.append(SimpleNamespace(module=module, tensor=key))
                 continue
             info = _INFOS[self.get_submodule(module)]
             if info.total is None or info.load_numel < info.total:
@@ -153,15 +157,12 @@ def plan_loads(model, metadata):
         raise RuntimeError("load plan: call plan_loads between start_reload and finish_reload")
     traces = {each.name: torch.empty(each.shape, device="meta") for each in metadata}
     for trace in traces.values():
-        trace.found = []
+        trace.found, trace.writes, trace.reason = [], [], None
     try:
         model.load_weights(traces.items())
     except Exception as error:
         raise RuntimeError("load plan: tracing load_weights failed") from error
-    return SimpleNamespace(
-        get_dest=lambda name: [found[:2] for found in traces[name].found],
-        entries={n: SimpleNamespace(writes=[f[2] for f in t.found]) for n, t in traces.items()},
-    )
+    return SimpleNamespace(get_dest=lambda name: traces[name].found, entries=traces)
 
 
 def start_reload(model):

@@ -273,11 +273,11 @@ def test_a_server_that_cannot_start_an_update_serves_on(server, step, cause, pub
 
 
 @on("dense-2-whole")
-def test_workers_whose_communicator_has_failed_are_attached_again(server, publisher):
+def test_workers_whose_communicator_has_failed_are_attached_again(server, publisher, caplog):
     server.probe("fail", "read", 1)
     version = publisher.publish(server.new)
     until(lambda: [each.version for each in publisher.subscribers()] == [version])
-    assert server.answers() == server.fresh
+    assert server.answers() == server.fresh and "the test broke it" in caplog.text
 
 
 @pytest.mark.skipif(IS_REAL, reason="vLLM has no sleep mode on a CPU")
@@ -356,7 +356,14 @@ def without(word):
 
 
 MISFITS = [
-    (resized(hidden_size=64), r"refuses model.embed_tokens.weight as float32\[1000, 64\]|fill"),
+    (
+        resized(hidden_size=64),
+        r"refuses model.layers.0.self_attn.q_proj.weight as float32",
+    ),
+    (
+        lambda server: server.new | {"model.embed_tokens.weight": torch.ones(1000, 64)},
+        r"refuses model.embed_tokens.weight as float32\[1000, 64\]",
+    ),
     (
         resized(intermediate_size=512),
         r"gate_proj.weight is float32\[512, 128\], but .* only 32,768",
