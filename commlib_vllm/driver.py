@@ -126,7 +126,7 @@ class Driver:
     def _try(self, receipt: Receipt) -> None:
         start = monotonic()
         try:
-            with self._pause.lock:
+            with self._pause.lock, self._routes.kept_open():
                 is_updated = self._update()
         except CommError as error:
             return self._note_failure(receipt, error)

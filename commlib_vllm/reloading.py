@@ -81,6 +81,12 @@ class Model:
         self._module, self._config, self._device = module, config, device
         self.can_sleep = bool(config.model_config.enable_sleep_mode)
         self.is_torn = False
+        self._unpacked = [  # vLLM packs a CPU's unquantized experts only as it starts
+            layer
+            for layer in (module.modules() if device.type == "cpu" else ())
+            if type(getattr(layer, "quant_method", None)).__name__ == "UnquantizedFusedMoEMethod"
+            and next(layer.parameters(recurse=False), None) is not None
+        ]
 
     def is_plannable(self) -> bool:
         try:
@@ -173,11 +179,8 @@ class Model:
 
     def finish(self) -> None:
         reload.finish_reload(self._module, self._config.model_config, self._device)
-        if self._device.type == "cpu":  # where vLLM packs unquantised experts only as it starts
-            for layer in self._module.modules():
-                method = vars(layer).get("quant_method") or layer._modules.get("quant_method")
-                if type(method).__name__ == "UnquantizedFusedMoEMethod":
-                    method.moe_kernel.fused_experts.process_weights_after_loading(layer)
+        for layer in self._unpacked:
+            layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
 
     def call_off(self) -> None:
         """Ends a failed reload. vLLM's next would count this one's arrays, and skip some."""

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import re
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import contextmanager
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any, Literal
 from urllib.parse import quote, unquote, urlsplit
@@ -56,17 +57,29 @@ class Routes:
     def __init__(self, url: object, api_key: object) -> None:
         try:
             parts = urlsplit(url if isinstance(url, str) else "")
-            self._kind, self._port = _CONNECTIONS[parts.scheme], parts.port
+            kind, port = _CONNECTIONS[parts.scheme], parts.port
             if not parts.hostname or parts.username or re.search(r"[^!-~]", str(url)):
                 raise ValueError
         except (KeyError, ValueError):
             raise UsageError(f'url must be like "http://host:8000", not {url!r}') from None
-        self._host, self._prefix = parts.hostname, parts.path.rstrip("/").removesuffix("/v1")
+        port = kind.default_port if port is None else port
+        self._connection, self._is_kept = kind(parts.hostname, port, timeout=PROMPT_SECONDS), False
+        self._prefix = parts.path.rstrip("/").removesuffix("/v1")
         self._headers = {"Content-Type": "application/json"}
         if api_key is not None:
             if not (isinstance(api_key, str) and api_key.isascii() and api_key.isprintable()):
                 raise UsageError("api_key must be None or a str of printable ASCII characters")
             self._headers["Authorization"] = f"Bearer {api_key}"
+
+    @contextmanager
+    def kept_open(self) -> Iterator[None]:
+        """Has the calls inside share one connection, which makes each quicker."""
+        self._is_kept = True
+        try:
+            yield
+        finally:
+            self._is_kept = False
+            self._connection.close()
 
     def get(self, route: str, seconds: float | None = None) -> Any:
         return self._call("GET", route, None, seconds)
@@ -79,16 +92,18 @@ class Routes:
 
     def _call(self, method: str, route: str, body: bytes | None, seconds: float | None) -> Any:
         """Raises the engine's own error, or Rejected, or PeerError if there is no answer."""
-        port = self._kind.default_port if self._port is None else self._port
+        connection, status = self._connection, 0
         try:
-            with closing(self._kind(self._host, port, timeout=PROMPT_SECONDS)) as connection:
-                connection.request(method, f"{self._prefix}/{route}", body, self._headers)
-                connection.sock.settimeout(seconds)
-                with connection.getresponse() as response:
-                    status, text = response.status, response.read().decode(errors="replace")
+            connection.request(method, f"{self._prefix}/{route}", body, self._headers)
+            connection.sock.settimeout(seconds)
+            with connection.getresponse() as response:
+                status, text = response.status, response.read().decode(errors="replace")
         except (OSError, HTTPException, UnicodeError) as error:
             why = getattr(error, "strerror", None) or repr(error)
             raise PeerError(f"/{route} got no answer ({why})") from None
+        finally:
+            if status != 200 or not self._is_kept:  # the server may hang up after an error
+                connection.close()
         if found := _SEALED.search(text):
             raise jobs.error_of((found[1], unquote(found[2])))
         try:
