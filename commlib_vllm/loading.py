@@ -34,14 +34,16 @@ class _Moves:
         self.pieces: dict[int, list[tuple[Piece, Array]]] = defaultdict(list)  # by claim
         for piece, values in copy.pieces:
             self.pieces[piece.number].append((piece, values))
-        self.pairs: list[tuple[torch.Tensor, torch.Tensor]] = []  # a live view, and its source
+        self.targets: list[torch.Tensor] = []  # views of the live tensors
+        self.sources: list[torch.Tensor] = []
         self.assembled: list[int] = []  # the claims whose pieces have no such views
         for number, tensor in live.items():
             pieces = self.pieces[number]
             if tensor.shape == _shape(fit, number) and all(
                 runs.is_view(piece.cut, False) for piece, _ in pieces
             ):
-                self.pairs += [(tensor[runs.subscript(p.cut, False)], _wrap(v)) for p, v in pieces]
+                self.targets += [tensor[runs.subscript(piece.cut, False)] for piece, _ in pieces]
+                self.sources += [_wrap(values) for _, values in pieces]
             else:
                 self.assembled.append(number)
 
@@ -78,8 +80,8 @@ class Loader:
         if copy not in self._moves:
             self._moves[copy] = _Moves(copy, self._live, self.fit)
         moves = self._moves[copy]
-        for target, source in moves.pairs:
-            target.copy_(source)
+        if moves.targets:
+            torch._foreach_copy_(moves.targets, moves.sources)
         for number in moves.assembled:
             target = self._live[number]
             target.copy_(self._assemble(copy, number).view(target.shape))
