@@ -64,7 +64,7 @@ class Session:
             fault = problem.fault
         if (fault := self._firsts(fault)) is None:
             return
-        if "secret" in fault[1]:
+        if "has another secret" in fault[1]:
             raise ConfigError(
                 f"the publisher at {self.order.address} has another secret than the server. Start "
                 "the server with the publisher's secret in COMMLIB_SECRET"

@@ -160,10 +160,13 @@ class _Attachment:
             if is_connected:
                 seconds, told = _RETRY_SECONDS, ""
                 continue
+            longer, seconds = min(2 * seconds, _MOST_RETRY_SECONDS), _RETRY_SECONDS
+            is_up = False
             try:
                 self._check_server()
+                is_up = True
                 self._send(self._order)
             except CommError as error:
-                seconds = min(1.2 * seconds, _MOST_RETRY_SECONDS)
+                seconds = longer if is_up else seconds  # each refusal goes into the server's log
                 if told != (told := str(error)):
                     LOG.warning("commlib: still trying to attach %s again: %s", self._url, error)

@@ -146,6 +146,8 @@ class Publisher:
         """Waits until `subscribers` servers have applied the newest version, and returns None.
 
         Raises `CommTimeout` after `timeout` seconds, and `UsageError` before the first `publish`.
+        If a vLLM server cannot apply the version, and too few others are connected, the call raises
+        that server's `MismatchError` or `PeerError` at once.
         """
         self._check_open()
         server, shared, seconds = self._server, self._shared, self._comm._view.seconds(timeout)

@@ -4,6 +4,7 @@ Each server starts on the weights `NEW`, and its first answers are kept. A test 
 so that an update to `NEW` can be compared with a fresh server on those weights, bit for bit.
 """
 
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -161,6 +162,16 @@ def test_the_old_weights_answer_as_transformers_does(server, publisher, tmp_path
         logits = model(torch.tensor([prompt + tokens[:-1]])).logits[0, -len(tokens) :]
         best = logits.log_softmax(-1).max(-1)
         assert close_to((tokens, logprobs), (best.indices.tolist(), best.values.tolist()))
+
+
+@real_only
+def test_the_trainer_in_the_docs(server, tmp_path):
+    [code] = re.findall(r"(?ms)^```py\n(.*?)^```", (jobs.ROOT / "docs/vllm.md").read_text())
+    code = code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(server.checkpoint))
+    script = jobs.script(tmp_path, code.replace("http://127.0.0.1:8000", server.url))
+    result = jobs.run([jobs.WARM, script], ENVIRONMENT, deadline=300)
+    assert result.code == 0, result.output
+    assert server.get("weight_info") == {"weight_version": "2"}
 
 
 def test_weights_of_another_dtype_are_cast_as_vllm_does(server, publisher):

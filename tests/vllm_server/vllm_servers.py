@@ -5,12 +5,13 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from contextlib import suppress
+from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
 
 import jobs
+from weights import feeds
 
 HERE = Path(__file__).parent
 IS_REAL = os.environ.get("REAL_VLLM") == "1"
@@ -36,12 +37,7 @@ _OPTIONS = """--served-model-name m --host 127.0.0.1 --dtype float32 --enforce-e
     --kv-cache-memory-bytes 33554432 --worker-extension-cls vllm_probe.Probe"""
 
 
-def until(condition, seconds=120):
-    end = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < end, "the condition never held"
-        time.sleep(0.02)
-    return result
+until = partial(feeds.until, seconds=120)
 
 
 def kill(process):
@@ -77,7 +73,7 @@ class Server:
         guard = ["bash", "-c", f"read; kill -KILL -- -{self._process.pid}"]
         self._guard = subprocess.Popen(guard, stdin=subprocess.PIPE, start_new_session=True)
         try:
-            until(self._is_up, 600)
+            until(self._is_up, seconds=600)
         except BaseException:
             self.kill()
             raise
