@@ -19,7 +19,19 @@ _PREFIX = "COMMLIB_"
 
 
 class Config(msgspec.Struct, frozen=True, kw_only=True):
-    """Every option. docs/config.md describes them."""
+    """The options of `init`. Each can also be an argument, a COMMLIB_* variable or a file's key.
+
+    `backend` is "auto", "mpi", "torch", "nccl", "local" or a plug-in's name.
+    `timeout` is the seconds for start-up, and for every call that passes no timeout.
+    `device` is this rank's GPU, as "cuda:N" or an index, or "cpu" for no GPU.
+    `host_backend` carries the headers and host arrays of "nccl", and a plug-in's addresses.
+    `max_message_bytes` is the size past which a sender refuses a message.
+    `max_buffered_bytes` is the room for messages that arrive before their receive.
+    `trace` is a folder in which each rank records its calls.
+    `on_gpu_failure` is "raise", or "exit" to end the process after a failed GPU transfer.
+    `shared_memory` says whether ranks of one host talk through shared memory.
+    `on_peer_loss` is "fail", or "isolate" to go on without a lost rank.
+    """
 
     backend: str = "auto"
     timeout: Annotated[float, msgspec.Meta(gt=0)] = 600.0

@@ -30,7 +30,10 @@ class CommTimeout(CommError, TimeoutError):
 
 
 class PeerError(CommError):
-    """Another rank raised, closed, died or cannot be reached. `rank` is that one, if known."""
+    """Another rank raised, closed, died or cannot be reached.
+
+    `rank` is that rank's number in this communicator, or None if unknown. `args` has the text.
+    """
 
     def __init__(self, *args: object, rank: int | None = None) -> None:
         super().__init__(*args)

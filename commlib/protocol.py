@@ -59,19 +59,25 @@ class P2PBackend(Protocol):
     world_size: int
 
     def isend(self, data: Bytes, dst: int, lane: int) -> Transfer:
-        """Starts a send of 1 to `MAX_TRANSFER` bytes, in order per (dst, lane)."""
+        """Starts to send `data`, of 1 to `MAX_TRANSFER` bytes, and returns the `Transfer`.
+
+        Transfers to one rank `dst` on one `lane` must arrive in order.
+        """
 
     def irecv(self, into: memoryview, src: int, lane: int) -> Transfer:
-        """Starts a receive. `into` may be longer than the data; `src` may be `ANY_SOURCE`."""
+        """Starts a receive from rank `src` on `lane`, and returns the `Transfer`.
+
+        The buffer `into` may be longer than the data. `src` may be `ANY_SOURCE`.
+        """
 
     def idle(self, seconds: float) -> None:
-        """Gives up the processor for at most this long. May return early."""
+        """Gives up the processor for at most `seconds`. It may return early."""
 
     def close(self) -> None:
         """Frees the transport. Every send has ended; receives may still be posted."""
 
     def abort(self, reason: str) -> None:
-        """Gives up the transport without waiting. Any transfer may still be in flight."""
+        """Gives up the transport for this `reason`, with no wait. Transfers may be in flight."""
 
 
 class HostCollectives(Protocol):

@@ -17,7 +17,11 @@ Plain = tuple[str, tuple[int, ...], memoryview]  # dtype name, shape, bytes
 
 @dataclass(frozen=True, slots=True)
 class ArraySpec:
-    """Stands for an array in the result of `Communicator.probe`."""
+    """Describes an array without its values, as in the result of `Communicator.probe`.
+
+    `shape` is a tuple of ints, and `dtype` is a name such as "float32". `framework` is "numpy",
+    "torch", "cupy" or "jax". `device` is "cpu" or "cuda".
+    """
 
     shape: tuple[int, ...]
     dtype: str

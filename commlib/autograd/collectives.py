@@ -40,9 +40,11 @@ _serials = count()
 def all_reduce(
     comm: Communicator, x: Tensor, *, op: str = "sum", name: str | None = None
 ) -> Tensor:
-    """The "sum" or "mean" of `x` over the ranks.
+    """Returns the sum or the mean of the tensor `x` over the ranks of `comm`.
 
-    The gradient of `x` is the same reduction of the ranks' gradients of the result.
+    `op` is "sum" or "mean". The gradient of `x` is the same reduction of the ranks' gradients of
+    the result. `name` is as in `Communicator.all_reduce`. Raises `MismatchError` if the ranks
+    disagree.
     """
     with refusing_together(comm):
         _check_reduction("all_reduce", x, op)
@@ -63,9 +65,11 @@ def all_reduce(
 def all_gather(
     comm: Communicator, obj: Any, *, dim: int | None = None, name: str | None = None
 ) -> Any:
-    """Every rank's message, as a list. With `dim`, their tensors joined along it, in any lengths.
+    """Returns a list of the message `obj` of every rank of `comm`.
 
-    The gradient of what a rank passed is the sum of all ranks' gradients of its part.
+    With `dim`, `obj` is one tensor, and the result is the ranks' tensors joined along `dim`, in any
+    lengths. The gradient of `obj` is the sum of all ranks' gradients of this rank's part. `name` is
+    as in `Communicator.all_gather`. Raises `MismatchError` if the ranks disagree.
     """
     if dim is None:
         return exchange(comm, "all_gather()", [obj], to_all=True, name=name)
@@ -80,9 +84,11 @@ def all_gather(
 def reduce_scatter(
     comm: Communicator, x: Tensor, *, op: str = "sum", dim: int = 0, name: str | None = None
 ) -> Tensor:
-    """This rank's part of the "sum" or "mean", split along `dim` as numpy.array_split does.
+    """Reduces the tensor `x` over the ranks of `comm`, and returns this rank's part.
 
-    The gradient of `x` is the ranks' gradients joined, and for "mean" divided by their number.
+    `op` is "sum" or "mean". The result is split along `dim` as numpy.array_split does. The gradient
+    of `x` is the ranks' gradients joined, and for "mean" divided by the number of ranks. `name` is
+    as in `Communicator.reduce_scatter`. Raises `MismatchError` if the ranks disagree.
     """
     with refusing_together(comm):
         _check_reduction("reduce_scatter", x, op)
@@ -94,9 +100,10 @@ def reduce_scatter(
 
 @eager
 def all_to_all(comm: Communicator, objs: Sequence[Any], *, name: str | None = None) -> list[Any]:
-    """Sends the message `objs[r]` to each rank r, and lists what each sent here.
+    """Sends the message `objs[r]` to each rank r of `comm`, and returns what each sent here.
 
     Each tensor that needs a gradient gets its receiver's, unscaled, or none if it went unused.
+    `name` is as in `Communicator.all_to_all`. Raises `MismatchError` if the ranks disagree.
     """
     with refusing_together(comm):
         if not isinstance(objs, list | tuple) or len(objs) != comm.world_size:

@@ -44,31 +44,41 @@ _serials = count()
 
 @eager
 def send(comm: Communicator, obj: Any, dst: int, *, tag: int = 0) -> None:
-    """Sends any message to `recv` on `dst`. `tape.backward` later fetches its gradients.
+    """Sends the message `obj` to rank `dst` of `comm`, which calls `recv` with the same `tag`.
 
-    Each tensor that needs a gradient gets the receiver's, unscaled, or none if it went unused.
+    Returns None. `tape.backward` later gives each tensor that needs a gradient the receiver's
+    gradient, unscaled, or none if the tensor went unused. Raises `UsageError` for such a tensor
+    outside a `Tape`, and for any call under activation checkpointing.
     """
     _send(comm, "send", comm.send, obj, dst, tag)
 
 
 @eager
 def isend(comm: Communicator, obj: Any, dst: int, *, tag: int = 0) -> Request:
-    """Starts a `send`. Leave `obj`'s tensors unchanged until the request is done."""
+    """Starts a `send` of `obj` to rank `dst` of `comm` with this `tag`, and returns a `Request`.
+
+    Leave `obj`'s tensors unchanged until the request is done. Raises as `send` does.
+    """
     return _Sending(*_send(comm, "isend", comm.isend, obj, dst, tag))
 
 
 @eager
 def recv(comm: Communicator, src: int, *, tag: int = 0) -> Any:
-    """The message of a `send` on `src`. A tensor needs a gradient here if it did there.
+    """Returns the next message that rank `src` of `comm` has passed to `send` with this `tag`.
 
-    Under `torch.no_grad()` none does, and the sender is told so at once.
+    A tensor needs a gradient here if it needed one on the sender, except under `torch.no_grad()`.
+    Raises `UsageError` for such a tensor outside a `Tape`. Raises `MismatchError` if the message
+    came from the communicator's own `send`.
     """
     return _recv(comm, "recv", src, tag, None)
 
 
 @eager
 def irecv(comm: Communicator, src: int, *, tag: int = 0) -> Request:
-    """Starts a `recv`. Its request's `wait` gives the message, with gradients."""
+    """Starts a `recv` from rank `src` of `comm` with this `tag`, and returns a `Request`.
+
+    The request's `wait` returns the message, with gradients, or raises as `recv` does.
+    """
     _refuse_repeat("irecv")
     _check_place("irecv", False, None)
     return _Receiving(comm, src, tag)
@@ -78,7 +88,11 @@ def irecv(comm: Communicator, src: int, *, tag: int = 0) -> Request:
 def sendrecv(
     comm: Communicator, obj: Any, dst: int, src: int, *, tag: int = 0, timeout: float | None = None
 ) -> Any:
-    """Sends to `dst` while receiving from `src`, with gradients both ways."""
+    """Sends `obj` to rank `dst` of `comm` while receiving from `src`, and returns what came.
+
+    Gradients flow both ways, and `tag` applies to both messages. Raises as `send` and `recv` do,
+    and `CommTimeout` after `timeout` seconds.
+    """
     sending, _ = _send(comm, "sendrecv", comm.isend, obj, dst, tag)
     try:
         message = _recv(comm, "sendrecv", src, tag, timeout)

@@ -36,7 +36,8 @@ class Tape:
             loss = ...
             tape.backward(loss)
 
-    `send` and `recv` need one. Collectives need one only if a rank may leave a result unused.
+    `send` and `recv` need a tape. Collectives need a tape only if some rank may leave a result
+    unused. Leaving the block with recorded calls and no `backward` raises `UsageError`.
     """
 
     def __init__(self) -> None:
@@ -54,9 +55,10 @@ class Tape:
         return self
 
     def backward(self, loss: Tensor | None = None) -> None:
-        """Runs backward from `loss` and through all that was recorded since the last call.
+        """Runs backward from `loss`, and through every call recorded since the last `backward`.
 
-        Every rank calls it, inside the `with` block. One that has no loss passes nothing.
+        Every rank calls it inside the `with` block, and a rank with no loss passes nothing. Returns
+        None. If backward fails on one rank, the ranks that wait for that rank raise too.
         """
         try:
             if self._close is None:

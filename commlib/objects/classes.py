@@ -41,11 +41,14 @@ def register(
     from_tree: Callable[[Any], Any] | None = None,
     name: str | None = None,
 ) -> T:
-    """Lets a class travel, and returns it. Call it on both sides; it works as a decorator.
+    """Lets instances of the class `cls` travel in messages, and returns `cls`.
 
-    An instance travels as the message `to_tree(obj)`, and arrives as `from_tree(message)`.
-    A dataclass, a named tuple, an Enum and a pytree of torch's or JAX's need neither function.
-    `name` is the class's name on the wire, for jobs that import it differently.
+    Both sender and receiver call it, and it works as a decorator. An instance travels as the
+    message `to_tree(obj)`, and arrives as `from_tree(message)`. A dataclass, a named tuple, an Enum
+    and a pytree of torch's or JAX's need neither function. `name` is the class's name on the wire,
+    for jobs that import the class differently.
+
+    Raises `UnsupportedType` if any other class comes without the two functions.
     """
     if not isinstance(cls, type) or cls in _BASIC:
         raise UnsupportedType(

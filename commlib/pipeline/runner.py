@@ -25,17 +25,18 @@ def _own_loss(output: Any, *targets: Any) -> Any:
 
 @eager
 class Runner:
-    """Runs micro-batches through a pipeline whose stages are `comm`'s ranks, in order.
+    """Runs micro-batches through a pipeline whose stages are the ranks of `comm`, in order.
 
-    Every stage of every replica makes it, and calls each of its methods. An exception on one
-    raises `PeerError` on the others, changes no gradient, and leaves the runner usable.
+    Every rank makes a runner, and calls each of its methods. An exception on one rank raises
+    `PeerError` on the others, changes no gradient, and leaves the runner usable. Ranks that
+    disagree on the arguments raise `MismatchError`.
 
-    `module` is this rank's stage. It takes one message, and returns the next stage's.
-    `loss(output, target)` gives a micro-batch's mean loss, on the last stage. With no targets it
-    is `loss(output)`, and with no `loss` the last stage's output is the loss.
+    `module` is this rank's stage. The module takes one message, and returns the next stage's.
+    `loss(output, target)` returns a micro-batch's mean loss, on the last stage. With no targets the
+    call is `loss(output)`. With no `loss`, the last stage's output is the loss.
     `schedule` is "1f1b" or "gpipe".
     `tied` lists pairs of parameter names, (on the first stage, on the last), that are one weight.
-    `replicas` joins the ranks that hold this same stage, each with its own data.
+    `replicas` is a communicator of the ranks that hold this same stage, each with its own data.
 
     Tied weights start from the first stage's values, and replicas from replica 0's parameters.
     """
@@ -115,11 +116,12 @@ class Runner:
         targets: Iterable[Any] | None = None,
         weights: Iterable[SupportsFloat] | None = None,
     ) -> Tensor:
-        """Adds the loss's gradient to each parameter's `grad`, and gives the loss on every rank.
+        """Runs forward and backward, adds to each `grad`, and returns the loss on every rank.
 
-        The loss is the mean over the micro-batches of all replicas, by `weights` if given: pass
-        token counts for a mean over tokens. Only the first stage needs to pass anything.
-        `targets` and `weights` may come from the last stage instead.
+        `micro_batches`, `targets` and `weights` are lists with an entry for each micro-batch. The
+        first stage passes them, though `targets` and `weights` may come from the last stage
+        instead. The loss is the mean over the micro-batches of all replicas, weighted by `weights`:
+        pass token counts for a mean over tokens. Raises `UsageError` if no loss is differentiable.
         """
         settled = self._settle("step", micro_batches, targets, weights)
         with self._parameters.fresh_gradients():
@@ -133,13 +135,19 @@ class Runner:
         targets: Iterable[Any] | None = None,
         weights: Iterable[SupportsFloat] | None = None,
     ) -> Tensor:
-        """The loss that `step` would give, from forward passes alone."""
+        """Returns the loss that `step` would return, from forward passes alone.
+
+        `micro_batches`, `targets` and `weights` are as in `step`.
+        """
         settled = self._settle("evaluate", micro_batches, targets, weights)
         with torch.no_grad():
             return self._mean_loss(settled, None)
 
     def forward(self, micro_batches: Iterable[Any] | None = None) -> list[Any] | None:
-        """Forward passes alone. Gives the outputs on the last stage, and None on the others."""
+        """Runs the list `micro_batches`, which the first stage passes, forward with no gradients.
+
+        Returns the list of outputs on the last stage, and None on the other stages.
+        """
         settled = self._settle("forward", micro_batches, None, None)
         run = Run(self._grid, self._module, settled, None, None)
         with torch.no_grad():
@@ -160,11 +168,14 @@ class Runner:
         return torch.stack([loss for loss in losses if loss is not None]).sum()
 
     def grad_norm(self) -> Tensor:
-        """The 2-norm of the whole model's gradient. A tied weight counts once."""
+        """Returns the 2-norm of the whole model's gradient. A tied weight counts once."""
         return self._parameters.norm()
 
     def clip_grad_norm(self, max_norm: float) -> Tensor:
-        """Scales all gradients so that `grad_norm` is at most `max_norm`. Gives it as it was."""
+        """Scales all gradients down to a 2-norm of at most `max_norm`.
+
+        Returns the norm before the scaling. Raises `UsageError` if `max_norm` is negative.
+        """
         with self._grid.guard("clip_grad_norm"):
             if not (isinstance(max_norm, Real) and max_norm >= 0):
                 raise UsageError(f"max_norm must be a number of at least 0, not {max_norm!r}")

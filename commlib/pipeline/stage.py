@@ -17,10 +17,10 @@ class _Options(TypedDict, total=False):
 
 
 class Stage:
-    """This rank's place in a pipeline whose stages are `comm`'s ranks, in order.
+    """This rank's place in a pipeline whose stages are the ranks of `comm`, in order.
 
-    At the ends a send does nothing and a receive gives None. Receives and fused pairs take the
-    options of `comm.recv`: `out`, `framework`, `device` and `timeout`.
+    A send to a stage that does not exist does nothing, and a receive from one returns None. The
+    calls raise as `Communicator.send` and `Communicator.recv` do.
     """
 
     def __init__(self, comm: Communicator) -> None:
@@ -34,42 +34,62 @@ class Stage:
 
     @property
     def is_first(self) -> bool:
+        """True on rank 0, which has no previous stage."""
         return self._previous is None
 
     @property
     def is_last(self) -> bool:
+        """True on the last rank, which has no next stage."""
         return self._next is None
 
     def send_forward(self, obj: Any, *, timeout: float | None = None) -> None:
-        """Sends to the next stage."""
+        """Sends `obj` to the next stage. Raises `CommTimeout` after `timeout` seconds."""
         self._exchange(obj, self._next, None, {"timeout": timeout})
 
     def recv_forward(self, **options: Unpack[_Options]) -> Any:
-        """Receives from the previous stage."""
+        """Returns the previous stage's message, or None on the first stage.
+
+        `options` are `out`, `framework`, `device` and `timeout`, as in `Communicator.recv`.
+        """
         return self._exchange(None, None, self._previous, options)
 
     def send_backward(self, obj: Any, *, timeout: float | None = None) -> None:
-        """Sends to the previous stage."""
+        """Sends `obj` to the previous stage. Raises `CommTimeout` after `timeout` seconds."""
         self._exchange(obj, self._previous, None, {"timeout": timeout})
 
     def recv_backward(self, **options: Unpack[_Options]) -> Any:
-        """Receives from the next stage."""
+        """Returns the next stage's message, or None on the last stage.
+
+        `options` are `out`, `framework`, `device` and `timeout`, as in `Communicator.recv`.
+        """
         return self._exchange(None, None, self._next, options)
 
     def send_forward_recv_backward(self, obj: Any, **options: Unpack[_Options]) -> Any:
-        """One exchange with the next stage."""
+        """Sends `obj` to the next stage, and returns that stage's message.
+
+        `options` are `out`, `framework`, `device` and `timeout`, as in `Communicator.recv`.
+        """
         return self._exchange(obj, self._next, self._next, options)
 
     def send_backward_recv_forward(self, obj: Any, **options: Unpack[_Options]) -> Any:
-        """One exchange with the previous stage."""
+        """Sends `obj` to the previous stage, and returns that stage's message.
+
+        `options` are `out`, `framework`, `device` and `timeout`, as in `Communicator.recv`.
+        """
         return self._exchange(obj, self._previous, self._previous, options)
 
     def send_forward_recv_forward(self, obj: Any, **options: Unpack[_Options]) -> Any:
-        """Sends to the next stage while receiving from the previous one."""
+        """Sends `obj` to the next stage, and returns the previous stage's message.
+
+        `options` are `out`, `framework`, `device` and `timeout`, as in `Communicator.recv`.
+        """
         return self._exchange(obj, self._next, self._previous, options)
 
     def send_backward_recv_backward(self, obj: Any, **options: Unpack[_Options]) -> Any:
-        """Sends to the previous stage while receiving from the next one."""
+        """Sends `obj` to the previous stage, and returns the next stage's message.
+
+        `options` are `out`, `framework`, `device` and `timeout`, as in `Communicator.recv`.
+        """
         return self._exchange(obj, self._previous, self._next, options)
 
     @eager

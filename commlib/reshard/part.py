@@ -14,11 +14,13 @@ from commlib.reshard.runs import Cut, Runs
 
 
 class Part:
-    """`array` is the part at `index` of a whole array of `shape`. It is a leaf for `reshard`.
+    """Tells `reshard` that `array` is the part at `index` of a whole array of `shape`.
 
-    `index` has an int, a slice or a sequence of ints for each leading dimension, as in
-    `np.s_[rows, :]`. Sequences select as `np.ix_` does, and `array` lacks the dimension of an int.
-    `array` may itself be sharded, as a DTensor or a JAX array.
+    `index` has an int, a slice or a sequence of ints for each leading dimension, as in `np.s_[rows,
+    :]`. Sequences select as `np.ix_` does, and an int drops its dimension. `array` may itself be
+    sharded, as a DTensor or a JAX array is.
+
+    Raises `UsageError` if `index` does not select an array of `array`'s shape.
     """
 
     def __init__(self, array: Any, shape: Sequence[int], index: Any) -> None:

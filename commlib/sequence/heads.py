@@ -25,10 +25,12 @@ if TYPE_CHECKING:
 def to_heads(
     layout: Layout, q: Tensor, *others: Tensor, seq_dim: int = 2, heads_dim: int = 1
 ) -> tuple[Tensor, ...]:
-    """Trades shards of all heads for the whole sequence of this rank's heads, in one exchange.
+    """Trades this rank's tokens of all heads for the whole sequence of this rank's heads.
 
-    `others` are usually k and v. They may have fewer heads than `q`, each serving a group of
-    adjacent query heads, and then the same holds of the results. Padding does not travel.
+    Every rank of `layout` calls it. Returns one tensor for `q`, and one for each of `others`, which
+    are usually k and v. The `others` may have fewer heads than `q`, as in grouped-query attention.
+    `seq_dim` and `heads_dim` are the axes of the tokens and of the heads. Padding does not travel.
+    Raises on every rank if some rank's shapes do not fit.
     """
     import torch
 
@@ -65,7 +67,12 @@ def to_heads(
 def to_sequence(
     layout: Layout, x: Tensor, *, seq_dim: int = 2, heads_dim: int = 1, pad: complex | None = None
 ) -> Tensor:
-    """The way back: this rank's shard of all heads, filled up with `pad` if that is given."""
+    """Undoes `to_heads` for the tensor `x`, and returns this rank's tokens of all heads.
+
+    Every rank of `layout` calls it. `seq_dim` and `heads_dim` are the axes of the tokens and of the
+    heads. With `pad`, the result is filled with that value up to `layout.padded_length`. Raises on
+    every rank if some rank's shapes do not fit.
+    """
     import torch
 
     from commlib.autograd.collectives import exchange
@@ -90,10 +97,11 @@ def to_sequence(
 def wrap_attention(
     attention: Callable[..., Tensor], *, seq_dim: int = 2, heads_dim: int = 1
 ) -> Callable[..., Tensor]:
-    """Turns `attention(q, k, v, ...)` into `attend(layout, q, k, v, ...)`, which takes shards.
+    """Returns `attend(layout, q, k, v, ...)`, which runs `attention(q, k, v, ...)` on shards.
 
-    `attention` sees the whole sequence without padding, so a mask is for the whole sequence too.
-    The default axes are those of torch's scaled_dot_product_attention.
+    `attention` sees the whole sequence without padding, so a mask must cover the whole sequence.
+    `seq_dim` and `heads_dim` are the axes of the tokens and of the heads. The defaults are those of
+    torch's scaled_dot_product_attention.
     """
 
     @eager

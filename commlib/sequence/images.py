@@ -24,14 +24,16 @@ if TYPE_CHECKING:
 
 @eager
 class ImageExchange:
-    """The plan for one batch. All ranks make it together, from the same arguments.
+    """Plans which rank encodes each image of a batch, and where the image's tokens go.
 
-    `mask` is the whole batch-by-length array that is true at the placeholders, and `token_counts`
-    has each image's number of tokens. Both are read on the host.
+    Every rank of `layout` makes one, from the same arguments. `mask` is the whole bool[batch,
+    length] array that is true at the images' placeholders. `token_counts` has each image's number
+    of tokens. Both are read on the host. Raises on every rank if the two do not fit each other, or
+    differ between ranks.
 
-    images: the indices of the images that this rank encodes, a block of ceil(images / ranks).
-    send_counts, recv_counts: how many tokens go to, and come from, each rank.
-    local_mask: this rank's shard of `mask`, without padding.
+    `images` is the range of images that this rank encodes, a block of ceil(images / ranks).
+    `send_counts` and `recv_counts` say how many tokens go to, and come from, each rank.
+    `local_mask` is this rank's shard of `mask`, without padding.
     """
 
     def __init__(self, layout: Layout, mask: Any, token_counts: Any) -> None:
@@ -62,17 +64,20 @@ class ImageExchange:
         self._places = np.stack([rows[coming], columns[coming] - layout.offset])
 
     def exchange(self, tokens: Tensor | None) -> Tensor:
-        """Trades this rank's images' tokens, joined along dim 0, for those of its `local_mask`.
+        """Returns the image tokens that belong at this rank's `local_mask`, in order.
 
-        A rank with no image may pass None. Each token's gradient returns to it, unscaled. Every
-        rank's loss must depend on the result, even an empty one, unless there is a Tape.
+        Every rank calls it. `tokens` holds the tokens of this rank's images, joined along dim 0, or
+        is None on a rank with no image. Gradients return unscaled. Without a `Tape`, every rank's
+        loss must depend on the result, even an empty one. Raises on every rank if some rank's
+        shapes do not fit.
         """
         return self._exchange(tokens, "ImageExchange.exchange")
 
     def merge(self, embeddings: Tensor, tokens: Tensor | None) -> Tensor:
-        """Does the exchange, and gives this rank's shard of `embeddings` with the tokens in place.
+        """Returns `embeddings`, this rank's shard, with the image tokens at their placeholders.
 
-        They take the embeddings' dtype. The result depends on the exchange on every rank.
+        Every rank calls it. `tokens` and the errors are as in `exchange`. The result has the dtype
+        of `embeddings`.
         """
         layout = self._layout
         with refusing_together(layout.comm):

@@ -24,10 +24,12 @@ def blocks(total: int, ranks: int) -> list[range]:
 
 
 class Layout:
-    """A sequence of `length` tokens, cut in blocks of ceil(length / ranks).
+    """Cuts a sequence of `length` tokens over the ranks of `comm`, in blocks of equal size.
 
-    All ranks make it together, once per batch. A shard either has this rank's `local_length`
-    tokens, which may be none, or is padded to `padded_length`. Every call takes both kinds.
+    Every rank makes one for each batch. Raises `MismatchError` if the ranks' lengths differ. A
+    block has `padded_length` = ceil(length / ranks) places, so the last ranks may have fewer tokens
+    or none. `lengths` lists each rank's count. This rank has `local_length` tokens, from position
+    `offset`. Every call takes a shard with or without its padding.
     """
 
     @eager
@@ -44,16 +46,24 @@ class Layout:
         self.padded_length = self.lengths[0]
 
     def positions(self, like: Any = None, *, pad: int | None = None) -> Any:
-        """Where this rank's tokens are in the whole sequence, in `like`'s framework and device."""
+        """Returns the positions of this rank's tokens in the whole sequence.
+
+        The result has the framework and device of the array `like`, or else is NumPy's. With `pad`,
+        the result is filled with that value up to `padded_length`.
+        """
         own = arange(self.offset, self.offset + self.local_length, like)
         return own if pad is None else extended(own, 0, self.padded_length, pad)
 
     def heads(self, count: int) -> range:
-        """Which of `count` query heads this rank attends with. They are split evenly."""
+        """Returns the range of query heads that this rank attends with, out of `count` heads."""
         return head_ranges(whole_number(count, "count"), self.comm.world_size)[self.comm.rank]
 
     def shard(self, x: Any, dim: int = 1, *, pad: complex | None = None) -> Any:
-        """This rank's tokens out of the whole sequence, filled up with `pad` if that is given."""
+        """Returns this rank's tokens out of `x`, which holds the whole sequence along `dim`.
+
+        With `pad`, the result is filled with that value up to `padded_length`. Raises `UsageError`
+        if `x` has another length than the layout.
+        """
         dim = checked_dim(x, dim)
         if x.shape[dim] not in (self.length, self.padded_length * self.comm.world_size):
             raise UsageError(
@@ -64,14 +74,18 @@ class Layout:
         return own if pad is None else extended(own, dim, self.padded_length, pad)
 
     def unpad(self, x: Any, dim: int = 1) -> Any:
-        """This rank's shard without its padding, which may be all of it."""
+        """Returns `x`, this rank's shard, without its padding along `dim`.
+
+        Raises `UsageError` unless `x` has `local_length` or `padded_length` tokens.
+        """
         return own_tokens(self, x, dim, "x")
 
     @eager
     def gather(self, x: Any, dim: int = 1) -> Any:
-        """The whole sequence, without padding, on every rank.
+        """Joins every rank's shard `x` along `dim`, and returns the whole sequence on each rank.
 
-        In torch, a shard's gradient is the sum of all ranks' gradients of its part.
+        The result has no padding. In torch, a shard's gradient is the sum of all ranks' gradients
+        of that part. Raises on every rank if some rank's shapes do not fit.
         """
         with refusing_together(self.comm):
             own = self.unpad(x, dim)

@@ -23,11 +23,15 @@ def token_mean(
     dim: int = 1,
     over: Communicator | None = None,
 ) -> Tensor:
-    """The mean of all ranks' per-token `losses`, without padding or tokens where `mask` is false.
+    """Returns the mean of the per-token `losses` over all the ranks of `layout`.
 
-    Every rank gets the same value, which is 0 if no token counts. Backward gives each rank its own
-    tokens' share, so SUM the parameters' gradients over the ranks. `over` widens the mean from the
-    layout's ranks to a larger group, such as all data-parallel replicas.
+    `dim` is the axis of the tokens. Padding does not count, nor does a token where `mask` is false.
+    Every rank gets the same value, which is 0 if no token counts. `over` widens the mean to a
+    larger communicator, such as all data-parallel replicas. Raises on every rank if some rank's
+    shapes do not fit.
+
+    Backward gives each rank only its own tokens' share, so SUM the parameters' gradients over the
+    ranks.
     """
     import torch
 

@@ -48,10 +48,12 @@ _TRACKER_SECONDS = 1.0
 def spawn(
     function: Callable[..., Any], world_size: int, *, args: Iterable[Any] = (), **options: Any
 ) -> list[Any]:
-    """Runs `function(comm, *args)` in that many new processes, and lists the results by rank.
+    """Runs `function(comm, *args)` in `world_size` new processes, and returns their results.
 
-    `function` and `args` reach them as in `multiprocessing`, and each result must be a message.
-    `options` are `init`'s. It raises the first failure, and leaves no process behind.
+    The results are a list by rank, and each must be a message. `function` and `args` reach the
+    processes as in `multiprocessing`, so the script needs a `__main__` guard. `options` are
+    `init`'s. Raises the first failure of any rank, with its traceback, and leaves no process
+    behind.
     """
     import multiprocessing
 

@@ -24,9 +24,10 @@ def run_ranks(
     deadline: float = 600.0,
     **options: Any,
 ) -> list[T]:
-    """Calls `function(comm)` on that many threads, and lists the results by rank.
+    """Calls `function(comm)` on `world_size` threads, and returns a list of the results by rank.
 
-    Raises the exception that came first. `options` go to `init`, which the ranks may call again.
+    `options` go to `init`. Raises the first exception of any rank. If ranks still run after
+    `deadline` seconds, raises `CommTimeout` with their stacks.
     """
     if type(world_size) is not int or world_size < 1:
         raise commlib.UsageError(f"world_size must be a positive integer, not {world_size!r}")
