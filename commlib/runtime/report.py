@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import shlex
+import sys
+
 from commlib._kernel import Engine, Group, Message, Operation, Receive, Send
 from commlib.errors import CommError, PeerError
 from commlib.interrupts import reraise_interrupt
@@ -27,6 +30,19 @@ def title_of(operation: Operation) -> str:
     peer = "any rank" if operation.peer is None else f"rank {group.rank_of(operation.peer.rank)}"
     arrow = "->" if isinstance(operation, Send) else "<-"
     return f"rank {group.rank} {arrow} {peer}, {_tag_name(operation.tag)}"
+
+
+def advice_if_alone(group: Group) -> str:
+    """Gives the end of an error that a missing launcher may explain, or "" among several ranks."""
+    if group.engine.size > 1:
+        return ""
+    main = sys.modules.get("__main__")
+    is_script = getattr(main, "__spec__", None) is None and hasattr(main, "__file__")
+    script = sys.argv[0] if is_script and sys.argv else "SCRIPT.py"
+    return (
+        "\nThere is no other rank. Plain `python` starts only one; to start two, run: "
+        f"commlib run -n 2 {shlex.quote(script)}"
+    )
 
 
 def error_in(group: Group, error: CommError) -> CommError:
@@ -92,4 +108,4 @@ def situation(besides: Operation) -> str:
         )
     if sends or isinstance(besides, Send):
         text += "\nA send waits if its peer is stopped, or has no room in max_buffered_bytes."
-    return text
+    return text + advice_if_alone(group)

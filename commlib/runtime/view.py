@@ -17,7 +17,7 @@ from commlib.protocol import DeviceCollectives, HostCollectives
 from commlib.runtime import deadlines, modes, receiving, tasks
 from commlib.runtime.devices import StreamChoice
 from commlib.runtime.engine import Engine
-from commlib.runtime.report import error_in, title_of
+from commlib.runtime.report import advice_if_alone, error_in, title_of
 from commlib.runtime.requests import Request
 from commlib.runtime.tasks import Condition
 from commlib.trees.flat import Flat
@@ -67,9 +67,10 @@ class GroupView(kernel.Group):
 
     def checked_rank(self, rank: Any, name: str) -> int:
         if not 0 <= (number := integer(rank, name)) < self.size:
+            ranks = f"ranks 0 to {self.size - 1}" if self.size > 1 else "only rank 0"
             raise UsageError(
                 f"rank {self.rank}: {name}={rank} is not a rank of this communicator, "
-                f"which has ranks 0 to {self.size - 1}"
+                f"which has {ranks}.{advice_if_alone(self)}"
             )
         return number
 

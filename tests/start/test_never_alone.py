@@ -9,6 +9,7 @@ import pytest
 
 import commlib
 from commlib.start import launch, mpirun
+from commlib.testing import run_ranks
 
 SUM = """
     import commlib
@@ -142,3 +143,23 @@ def test_commlib_run_takes_a_module_and_passes_on_no_outer_rank(tmp_path, launch
     command = [f"{sys.prefix}/bin/commlib", "run", "--launcher", launcher, "-m", "package.train"]
     result = jobs.run([*command, "-n", "5"], ALONE | {"PMI_RANK": "0", "PMI_SIZE": "1"}, tmp_path)
     assert result.code == 0 and "[rank 1] 1 7 ['-n', '5']" in result.output, result.output
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda comm: comm.send(1, dst=1),
+        lambda comm: comm.irecv(src=1),
+        lambda comm: comm.broadcast(root=1),
+        lambda comm: comm.recv_any(timeout=0),
+        lambda comm: comm.irecv(0).wait(0),
+    ],
+)
+def test_a_rank_that_misses_its_peers_is_told_how_to_start_them(call):
+    with pytest.raises(commlib.CommError, match="to start two, run: commlib run -n 2 "):
+        run_ranks(call, 1)
+
+
+def test_a_rank_among_others_gets_no_such_advice():
+    with pytest.raises(commlib.UsageError, match=r"which has only rank 0\.(?!\nThere)"):
+        run_ranks(lambda comm: comm.split(comm.rank).send(1, dst=1), 2)
