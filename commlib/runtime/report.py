@@ -59,12 +59,16 @@ def _section(title: str, lines: list[str], count: int) -> str:
     return f"\n{title}:" + "".join(f"\n  {line}" for line in lines + more) if lines else ""
 
 
-def _snapshot(engine: Engine) -> tuple[list[tuple[Message, int]], list[Receive], list[Send], bool]:
+def _first_unclaimed(engine: Engine) -> list[tuple[Message, int]]:
+    """Gives each queue's first unexpected message and its count of them, oldest first."""
     lines = [line for queue in queues.queues(engine) if (line := queue.unexpected.items())]
+    return sorted([(line[0], len(line)) for line in lines], key=lambda each: each[0].order)
+
+
+def _snapshot(engine: Engine) -> tuple[list[Receive], list[Send], bool]:
     sizes = [message.size() for message in engine.held] + [ask[-1] for ask in engine.asks.values()]
     is_full = any(engine.buffered + size > engine.budget for size in sizes)
-    firsts = sorted([(line[0], len(line)) for line in lines], key=lambda each: each[0].order)
-    return firsts, queues.posted(engine), list(engine.unfinished), is_full
+    return queues.posted(engine), list(engine.unfinished), is_full
 
 
 def _contents(engine: Engine, message: Message) -> str:
@@ -80,26 +84,31 @@ def _contents(engine: Engine, message: Message) -> str:
         return "an unreadable message"
 
 
-def situation(besides: Operation) -> str:
-    group, engine = besides.group, besides.group.engine
-    firsts, receives, sends, full = engine.locked(_snapshot, engine)
+def _where(group: Group, id: int) -> str:
+    return "" if id == group.id else " (in another group)"
 
-    def where(id: int) -> str:
-        return "" if id == group.id else " (in another group)"
 
-    unclaimed = []
+def unclaimed(group: Group) -> str:
+    """Lists the messages that wait for a receive, or gives "" if there are none."""
+    engine, lines = group.engine, []
+    firsts = engine.locked(_first_unclaimed, engine)
     for message, count in firsts[:_MOST]:
         id, tag, rank = message.group, message.tag, message.peer.rank
         source = f"from rank {group.rank_of(rank) if id == group.id else rank}"
         more = f", and {count - 1} behind it" if count > 1 else ""
-        unclaimed.append(
-            f"{source}, {_tag_name(tag)}{where(id)}: {_contents(engine, message)}{more}"
+        lines.append(
+            f"{source}, {_tag_name(tag)}{_where(group, id)}: {_contents(engine, message)}{more}"
         )
-    others = [op for op in (*receives, *sends) if op is not besides]
-    pending = [f"{op.name} {op}{where(op.group.id)}" for op in others[:_MOST]]
+    return _section("Arrived but unclaimed", lines, len(firsts))
 
-    text = _section("Arrived but unclaimed", unclaimed, len(firsts))
-    text = text or "\nNothing has arrived unclaimed."
+
+def situation(besides: Operation) -> str:
+    group, engine = besides.group, besides.group.engine
+    receives, sends, full = engine.locked(_snapshot, engine)
+    others = [op for op in (*receives, *sends) if op is not besides]
+    pending = [f"{op.name} {op}{_where(group, op.group.id)}" for op in others[:_MOST]]
+
+    text = unclaimed(group) or "\nNothing has arrived unclaimed."
     text += _section("Also pending", pending, len(others))
     if full:
         text += (

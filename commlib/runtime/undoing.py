@@ -5,8 +5,9 @@ from __future__ import annotations
 from time import monotonic
 
 from commlib._kernel import Engine, Operation, Receive, State
-from commlib.errors import CommError
+from commlib.errors import CommError, PeerError
 from commlib.interrupts import is_interrupt
+from commlib.runtime.report import unclaimed
 
 _GOODBYE_SECONDS = 0.25  # for the peers to be told why, before the transport is cut
 _LENT = "The transport cannot be stopped, so out stays lent to it until close, and may be written."
@@ -37,6 +38,14 @@ def give_up(operation: Operation, error: BaseException) -> None:
             engine.break_off(operation.name, error)
     if is_interrupt(error) or not isinstance(error, CommError):
         _add_note(error, f"commlib: {operation}: {operation.name} ended here. {outcome(operation)}")
+    elif _has_outlived_its_peer(operation, error) and (waiting := unclaimed(operation.group)):
+        _add_note(error, waiting.lstrip())  # which shows a wrong tag
+
+
+def _has_outlived_its_peer(operation: Operation, error: BaseException) -> bool:
+    engine = operation.group.engine
+    is_refused = isinstance(operation, Receive) and isinstance(error, PeerError)
+    return is_refused and engine.failure is None and not engine.is_shut_down
 
 
 def _add_note(error: BaseException, note: str) -> None:

@@ -124,3 +124,17 @@ def test_a_send_that_a_closing_peer_never_took_is_an_error(comm):
                 call()
     else:
         comm.probe(0)
+
+
+@pytest.mark.parametrize("length", [3, 100_000])
+@pytest.mark.ranks(2, backends=["local", *PROCESSES])
+def test_a_wrong_tag_shows_even_if_the_sender_has_closed(comm, length):
+    if comm.rank == 0:
+        return comm.send({"hidden": np.ones(length, np.float32)}, 1, tag=5)
+    listed = rf'Arrived but unclaimed:\n  from rank 0, tag 5: \["hidden"\] float32\[{length}\]'
+    for receive in (lambda: comm.recv(0, tag=6), lambda: comm.probe(0), comm.recv_any):
+        with pytest.raises(commlib.PeerError, match=f"(?s)no message will come.*{listed}"):
+            receive()
+    assert comm.recv(0, tag=5)["hidden"].sum() == length
+    with pytest.raises(commlib.PeerError, match="as rank 0 closed$"):
+        comm.recv(0, tag=5)
