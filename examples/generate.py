@@ -1,7 +1,7 @@
 """Generates text with distilgpt2 split over the ranks.
 
-    mpirun -n 2 python examples/generate.py --prompt "The library opened at nine, and"
-    COMMLIB_BACKEND=torch mpirun -n 2 python examples/generate.py
+    commlib run -n 2 examples/generate.py --prompt "The library opened at nine, and"
+    commlib run -n 2 --backend torch examples/generate.py
 
 The hidden states grow by one position with every token, and no receiver is told their shape.
 """

@@ -1,7 +1,7 @@
 """A learner sends its weights in place to actors, and takes rollouts from whichever is ready.
 
     commlib run -n 3 --keep-going examples/learner_actors.py --isolate
-    mpirun -n 3 python examples/learner_actors.py
+    commlib run -n 3 examples/learner_actors.py
 
 Rank 0 learns, by REINFORCE, to walk to the end of a corridor. The other ranks do the walking.
 Their rollouts differ in length, and a slow actor holds nobody up.
@@ -99,7 +99,7 @@ def act(comm, policy):
 
 def main(comm, updates):
     if comm.world_size < 2 or updates < 1:
-        return "This needs at least one update, and a learner and an actor: run it under mpirun."
+        return "This needs at least one update, and a learner and an actor: use `commlib run -n 3`."
     torch.manual_seed(comm.rank)
     policy = new_policy(comm.device)
     if comm.rank != LEARNER:

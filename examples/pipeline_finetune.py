@@ -1,7 +1,7 @@
 """Fine-tunes distilgpt2 in pipeline stages, on passages of mixed lengths.
 
-    mpirun -n 2 python examples/pipeline_finetune.py
-    mpirun -n 4 python examples/pipeline_finetune.py --tiny --replicas 2
+    commlib run -n 2 examples/pipeline_finetune.py
+    commlib run -n 4 examples/pipeline_finetune.py --tiny --replicas 2
 
 Each micro-batch is only as long as its own longest passage, and only the first stage has the text.
 """

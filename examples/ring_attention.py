@@ -1,7 +1,7 @@
 """Trains a one-layer language model with ring attention.
 
-    mpirun -n 2 python examples/ring_attention.py
-    COMMLIB_BACKEND=torch mpirun -n 3 python examples/ring_attention.py
+    commlib run -n 2 examples/ring_attention.py
+    commlib run -n 3 --backend torch examples/ring_attention.py
 
 Each rank keeps its own queries, while the blocks of keys and values go round the ring. A block
 moves on while the rank attends to it, and its gradients come back the same way. The model and the

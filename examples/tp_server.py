@@ -1,6 +1,6 @@
 """A tensor-parallel GPT-2 that takes its weights, in bfloat16, from fsdp_trainer.py.
 
-mpirun -n 2 python examples/tp_server.py 127.0.0.1:29600
+commlib run -n 2 examples/tp_server.py 127.0.0.1:29600
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """Trains a one-layer language model with each sequence split over the ranks.
 
-    mpirun -n 2 python examples/ulysses_attention.py
-    COMMLIB_BACKEND=torch mpirun -n 3 python examples/ulysses_attention.py
+    commlib run -n 2 examples/ulysses_attention.py
+    commlib run -n 3 --backend torch examples/ulysses_attention.py
 
 Neither the 37 tokens nor the 5 heads divide by the ranks. The losses are the same for any number.
 """

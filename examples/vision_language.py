@@ -1,7 +1,7 @@
 """Trains a vision-language model whose images and sequence are both split over the ranks.
 
-    mpirun -n 2 python examples/vision_language.py
-    COMMLIB_BACKEND=torch mpirun -n 4 python examples/vision_language.py
+    commlib run -n 2 examples/vision_language.py
+    commlib run -n 4 --backend torch examples/vision_language.py
 
 Each image is encoded on one rank, and its tokens go to whichever ranks hold its placeholders.
 """
