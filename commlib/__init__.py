@@ -1,4 +1,14 @@
-"""Send arrays between ranks with no shape, no dtype and no pickle, over MPI, torch or NCCL."""
+"""Send arrays between ranks with no shape, no dtype and no pickle, over MPI, torch or NCCL.
+
+    with commlib.init() as comm:
+        if comm.rank == 0:
+            comm.send({"hidden": hidden, "step": 3}, dst=1)
+        else:
+            batch = comm.recv(src=0)
+
+Start the ranks with `commlib run -n 2 script.py`. `Communicator` has the messages and collectives.
+The packages `autograd`, `pipeline`, `sequence`, `weights` and `testing` build on those calls.
+"""
 
 from commlib.arrays.adapter import ArraySpec
 from commlib.communicator import Communicator, Listener, Mesh, RecvChannel, SendChannel, Stats

@@ -140,7 +140,7 @@ def test_no_block_of_a_followed_page_is_left_out(page):
 def test_commands_name_real_extras_and_scripts(page):
     project = tomllib.loads((jobs.ROOT / "pyproject.toml").read_text())["project"]
     text = page.read_text()
-    for extras in re.findall(r'pip install "(?:\.|commlib)\[(.*?)\]', text):
+    for extras in re.findall(r'pip install (?:-e )?"(?:\.|commlib)\[(.*?)\]', text):
         assert set(extras.split(",")) <= set(project["optional-dependencies"])
     for path in re.findall(r"\b(?:scripts|examples|benchmarks|tests)/[\w./-]*\w", text):
         assert (jobs.ROOT / path).exists(), path

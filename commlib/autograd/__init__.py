@@ -1,7 +1,7 @@
 """Communication that torch can differentiate.
 
-One rule gives every gradient's scale: it is the gradient of the SUM of all ranks' losses. So if
-every rank computes the same loss from a shared result, divide that loss by the number of ranks.
+Every gradient is that of the SUM of all ranks' losses. If every rank computes the same loss from a
+shared result, divide that loss by the number of ranks.
 """
 
 from importlib import import_module
