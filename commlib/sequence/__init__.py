@@ -1,7 +1,7 @@
 """Sequence parallelism (Ulysses): each rank holds a block of every sequence in the batch.
 
-Padding, `Layout` and the counts of an `ImageExchange` take arrays of any framework. The calls that are
-differentiable take torch tensors, and scale gradients as `commlib.autograd` does.
+Padding, `Layout` and the counts of an `ImageExchange` take arrays of any framework. The
+differentiable calls take torch tensors, and scale gradients as `commlib.autograd` does.
 """
 
 from commlib.sequence.heads import to_heads, to_sequence, wrap_attention
