@@ -18,6 +18,7 @@ FOLLOWED = [jobs.ROOT / "README.md", jobs.ROOT / "docs" / "tutorial.md"]
 REFERENCE = [page for page in PAGES if page not in FOLLOWED]
 # These reinstall commlib. CI runs the scripts, and tests/test_installed.py an install.
 INSTALLS = ("pip install ", "scripts/")
+FOR_VLLM = "to_vllm.py"  # test_vllm_readme.py runs it, and the command that starts its server
 
 
 def blocks(page, language=r"\w*"):
@@ -83,7 +84,8 @@ def files_of(page):
 def steps_of(page):
     """Lists the page's shell commands, each with the lines that it is shown to print."""
     for block in blocks(page, "sh"):
-        if lines := [line for line in block.splitlines() if not line.startswith(INSTALLS)]:
+        lines = [line for line in block.splitlines() if not line.startswith(INSTALLS)]
+        if lines and "vllm serve" not in block:
             yield "\n".join(lines), []
     for block in blocks(page, "console"):
         command, *shown = block.splitlines()
@@ -133,7 +135,7 @@ def test_commands_print_what_the_page_shows(page, command, shown, tmp_path):
 def test_no_block_of_a_followed_page_is_left_out(page):
     assert len(blocks(page)) == len(blocks(page, "(?:python|sh|console)"))
     commands = " ".join(command for command, _ in steps_of(page)).split()
-    assert set(files_of(page)) <= set(commands)
+    assert set(files_of(page)) <= {*commands, FOR_VLLM}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

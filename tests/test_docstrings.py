@@ -1,12 +1,14 @@
-"""`help()` describes every public name, and every parameter of every public call."""
+"""`help()` describes every public name, and each of its parameters. The manual has it too."""
 
 import inspect
 import re
 from importlib import import_module
 
+import jobs
 import pytest
 
-PACKAGES = ["commlib", *(f"commlib.{n}" for n in ("autograd", "pipeline", "sequence", "testing"))]
+PARTS = ["autograd", "pipeline", "sequence", "testing", "torch_backend", "weights"]
+PACKAGES = ["commlib", *(f"commlib.{part}" for part in PARTS)]
 # Programs get these from a call, and never construct them.
 RETURNED = {
     "Communicator",
@@ -17,15 +19,13 @@ RETURNED = {
     "Request",
     "SendChannel",
 }
-UNCHECKED = {"commlib.communicator", "commlib.runtime.requests", "commlib.start.startup"}
+UNLISTED = {"Request.throw"}  # which only asyncio calls
 
 
 def public_things(package):
     module = import_module(package)
     for name in module.__all__:
         thing = getattr(module, name)
-        if thing.__module__ in UNCHECKED:
-            continue
         yield name, thing
         for member, value in vars(thing).items() if inspect.isclass(thing) else ():
             if member[0] != "_" and (inspect.isfunction(value) or isinstance(value, property)):
@@ -51,3 +51,11 @@ def faults(name, thing):
 def test_docstrings_name_each_parameter(package):
     found = [fault for each in public_things(package) for fault in faults(*each)]
     assert not found, "\n".join(found)
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_the_manual_mentions_each_name(package):
+    text = "".join(page.read_text() for page in jobs.ROOT.glob("docs/*.md"))
+    words = set(re.findall(r"\w+", text))
+    names = [name for name, _ in public_things(package) if name not in UNLISTED]
+    assert not [name for name in names if name.rpartition(".")[2] not in words]
