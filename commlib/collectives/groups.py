@@ -13,6 +13,7 @@ import msgspec
 from commlib.collectives.agreement import Signature, agree, decoded
 from commlib.collectives.task import Steps, Task
 from commlib.errors import UsageError
+from commlib.runtime.report import advice_if_alone
 from commlib.runtime.view import GroupView, integer
 from commlib.wire.scalars import encode
 
@@ -73,19 +74,20 @@ def by_color(view: GroupView, color: Any, key: Any) -> Split:
     return Split(view, "split()", [] if color is None else [(color, key)])
 
 
-def mesh_shape(axes: Mapping[str, Any], size: int) -> dict[str, int]:
+def mesh_shape(axes: Mapping[str, Any], view: GroupView) -> dict[str, int]:
+    size = view.size
     shape = {name: integer(length, name) for name, length in axes.items()}
     free = [name for name, length in shape.items() if length == -1]
     if not shape or len(free) > 1 or any(n < 1 and n != -1 for n in shape.values()):
         raise UsageError(f"mesh takes positive lengths, one of which may be -1, not {dict(axes)}")
     fixed = prod(length for length in shape.values() if length > 0)
     if size % fixed or (not free and fixed != size):
-        raise UsageError(f"a mesh of {shape} does not fit {size} ranks")
+        raise UsageError(f"a mesh of {shape} does not fit {size} ranks.{advice_if_alone(view)}")
     return shape | dict.fromkeys(free, size // fixed)
 
 
 def by_axes(view: GroupView, axes: Mapping[str, Any]) -> Split:
-    shape = mesh_shape(axes, view.size)
+    shape = mesh_shape(axes, view)
     stride = view.size
     choices: list[tuple[int | str, int]] = []
     for length in shape.values():

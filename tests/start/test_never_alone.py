@@ -151,6 +151,7 @@ def test_commlib_run_takes_a_module_and_passes_on_no_outer_rank(tmp_path, launch
         lambda comm: comm.send(1, dst=1),
         lambda comm: comm.irecv(src=1),
         lambda comm: comm.broadcast(root=1),
+        lambda comm: comm.mesh(dp=2, pp=-1),
         lambda comm: comm.recv_any(timeout=0),
         lambda comm: comm.irecv(0).wait(0),
     ],
