@@ -30,6 +30,8 @@ for scale in 1 10; do
     "$mpirun" -n 4 python benchmarks/reshard.py --scale $scale
 done
 python benchmarks/reshard.py --planner
+torchrun --standalone --nproc-per-node 2 benchmarks/torch_backend.py
+"$mpirun" -n 2 python benchmarks/torch_backend.py
 python benchmarks/elastic.py
 python benchmarks/weights.py
 python benchmarks/weights_bytes.py --plot docs/weights.png
