@@ -5,13 +5,12 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
-from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
 
 import jobs
-from weights import feeds
 
 HERE = Path(__file__).parent
 IS_REAL = os.environ.get("REAL_VLLM") == "1"
@@ -37,7 +36,12 @@ _OPTIONS = """--served-model-name m --host 127.0.0.1 --dtype float32 --enforce-e
     --kv-cache-memory-bytes 33554432 --worker-extension-cls vllm_probe.Probe"""
 
 
-until = partial(feeds.until, seconds=120)
+def until(condition, seconds=120):
+    for _ in range(50 * seconds):
+        if condition():
+            return
+        time.sleep(1 / 50)
+    raise AssertionError(f"the condition did not hold for {seconds} s")
 
 
 def kill(process):
