@@ -37,7 +37,7 @@ def source(tmp_path_factory):
     """A copy of the checkout's sources."""
     folder = tmp_path_factory.mktemp("source")
     junk = shutil.ignore_patterns("__pycache__", "*.egg-info", "build", "*.so")
-    for name in ("commlib", "backends", "examples/socket_backend"):
+    for name in ("commlib", "backends", "commlib_vllm", "examples/socket_backend"):
         shutil.copytree(jobs.ROOT / name, folder / name, ignore=junk)
     for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md"):
         shutil.copy(jobs.ROOT / name, folder)
@@ -110,13 +110,14 @@ def test_a_source_folder_with_no_kernel_says_how_to_get_one(source):
     assert "kernel has not been built" in result.output.splitlines()[-1], result.output
 
 
-def test_the_wheel_holds_two_typed_packages(installed):
+def test_the_wheel_holds_three_typed_packages(installed):
     names = zipfile.ZipFile(next(installed.glob("*.whl"))).namelist()
     assert {name.split("/")[0] for name in names if "dist-info" not in name} == {
         "commlib",
         "commlib_backends",
+        "commlib_vllm",
     }
-    assert {"commlib/py.typed", "commlib_backends/py.typed"} <= set(names)
+    assert {"commlib/py.typed", "commlib_backends/py.typed", "commlib_vllm/py.typed"} <= set(names)
     assert "commlib/_kernel/native.pyi" in names
     assert [name.split(".")[0] for name in names if name.endswith(".so")] == [
         "commlib/_kernel/native"
