@@ -6,6 +6,7 @@ something else asks here first.
 
 from __future__ import annotations
 
+import ctypes
 import signal
 import weakref
 from contextlib import suppress
@@ -80,3 +81,8 @@ class WeakBag(Generic[_T]):
         things = self.items()
         self._references.clear()
         return things
+
+
+def never_free(thing: object) -> None:
+    """Keeps an object even past Python's exit, for one whose destructor would block or do harm."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))

@@ -14,13 +14,12 @@ import numpy as np
 import torch
 
 from commlib.errors import PeerError
-from commlib.interrupts import ignoring, reraise_interrupt
+from commlib.interrupts import ignoring, never_free, reraise_interrupt
 from commlib.protocol import ANY_SOURCE, LANES, Bytes, Job, restartable
 
 from . import nccl
 from .groups import Building, Group, over_messages
 from .rendezvous import Meeting
-from .sockets import never_free
 from .stores import dist
 from .waiters import FOREVER, Waiters, Waiting
 

@@ -11,13 +11,13 @@ from time import monotonic
 from typing import Any
 
 from commlib.errors import CommTimeout, ConfigError, PeerError, UsageError
-from commlib.interrupts import ignoring
+from commlib.interrupts import ignoring, never_free
 from commlib.network import addresses, blocking, dialling
 from commlib.network.addresses import LOOPBACK
 from commlib.protocol import Job
 
 from .. import mpi
-from .sockets import Sockets, never_free
+from .sockets import Sockets
 from .stores import Server, client, dist, server_at
 
 _CONNECT_SECONDS = 30.0  # once every rank has come to an address

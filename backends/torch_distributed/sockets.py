@@ -58,10 +58,6 @@ def scan() -> Iterator[Found]:
         yield Found(number, local, _endpoint(raw.raw) if is_known else None, is_connected)
 
 
-def never_free(thing: object) -> None:
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
-
-
 class Sockets:
     """The sockets at the `ports` that this process listens at, and those to others' `peers`."""
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch.distributed
 
 from commlib.errors import ConfigError
-from commlib.interrupts import WeakBag, reraise_interrupt
+from commlib.interrupts import WeakBag, never_free, reraise_interrupt
 from commlib.network import addresses, descriptors
 from commlib.network.addresses import LOOPBACK, joined
 
-from .sockets import Sockets, never_free, normal
+from .sockets import Sockets, normal
 
 dist: Any = torch.distributed  # much of what is needed here has no annotations
 _SERVERS: WeakBag[Server] = WeakBag()

@@ -21,7 +21,7 @@ from commlib.gpu import teardown
 from commlib.gpu.card import Card
 from commlib.gpu.standby import stand_by
 from commlib.gpu.streams import CallStreams
-from commlib.interrupts import is_interrupt, reraise_interrupt
+from commlib.interrupts import is_interrupt, never_free, reraise_interrupt
 from commlib.peers.gpu_order import OPEN_ENDED, Slot
 from commlib.protocol import DeviceLink, DeviceTransport, Span
 
@@ -290,7 +290,7 @@ class Links:
             error.args = (f"{error}\nGPU data that this rank has received since is undefined.",)
             _log(error)
             if self._exit_on_failure:
-                teardown.never_free(links)  # so the streams stay stuck, and nothing reads that data
+                never_free(links)  # so the streams stay stuck, and nothing reads that data
                 threading.Timer(teardown.GOODBYE_SECONDS, os._exit, [1]).start()
                 return
         self._abort(links, teardown.GOODBYE_SECONDS * in_use)
@@ -318,7 +318,7 @@ class Links:
             self._side_streams.pop(link, None)
             self._calling.pop(link, None)
             if link in self._captured:
-                teardown.never_free(link)  # NCCL would wait until the program drops its graphs
+                never_free(link)  # NCCL would wait until the program drops its graphs
         teardown.close([link for link in closing if link not in self._captured])
 
     def shut_down(self) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import ctypes
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -14,6 +13,7 @@ from weakref import WeakSet
 
 from commlib.arrays import imported_runtimes
 from commlib.arrays.capture import set_capture_mode
+from commlib.interrupts import never_free
 from commlib.protocol import DeviceLink
 
 GOODBYE_SECONDS = 0.5  # for the peers to be told, before an abort or the process's end
@@ -39,10 +39,6 @@ class Ending(threading.Thread):
 _THREADS: WeakSet[Ending] = WeakSet()
 _OTHERS: WeakSet[threading.Thread] = WeakSet()
 _EXITING = threading.Event()
-
-
-def never_free(thing: object) -> None:
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
 def _forsake(links: Sequence[DeviceLink]) -> None:

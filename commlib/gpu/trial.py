@@ -10,6 +10,7 @@ from typing import cast
 from commlib.arrays import runtime_named
 from commlib.arrays.capture import set_capture_mode
 from commlib.gpu import teardown
+from commlib.interrupts import never_free
 from commlib.protocol import DeviceCollectives, DeviceLink, DeviceTransport, Span
 
 _ALL_PAIRS = 8  # in a larger world only neighbours connect, as each connection takes GPU memory
@@ -98,7 +99,7 @@ class Trial(threading.Thread):
         with self._lock:
             self._given_up = True
             aborting = teardown.abort(self.links, teardown.GOODBYE_SECONDS)
-        teardown.never_free((self._memory, self.stream))  # a kernel may outlast a stuck abort
+        never_free((self._memory, self.stream))  # a kernel may outlast a stuck abort
         if self.is_alive():
             teardown.await_at_exit(self)  # a peer's exit is what most likely wakes it
         teardown.join(aborting)
