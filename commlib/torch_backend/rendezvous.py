@@ -32,7 +32,14 @@ def _from_any_launcher(
 ) -> Iterator[tuple[Any, int, int]]:
     here = None if "rank=" in url or os.environ.get("RANK") else launch.detect()
     if here is None or here.launcher not in ("mpirun", "srun"):
-        yield from _TORCHS_OWN(url, timeout=timeout, **options)
+        try:
+            yield from _TORCHS_OWN(url, timeout=timeout, **options)
+        except ValueError as error:
+            if here is not None:
+                error.add_note(
+                    "No launcher started this. For two ranks, run: commlib run -n 2 SCRIPT.py"
+                )
+            raise
     elif here.address is not None and here.world_size:
         url = f"tcp://{addresses.joined(*here.address)}"
         yield from dist.rendezvous(url, here.rank, here.world_size, timeout=timeout)

@@ -59,6 +59,12 @@ def test_ranks_that_are_not_mpiruns_go_over_gloo(comm, tmp_path):
 
 
 @pytest.mark.job
+def test_a_script_with_no_launcher_is_told_how_to_start(tmp_path):
+    result = jobs.run([jobs.WARM, jobs.script(tmp_path, SCRIPTS["ddp"])])
+    assert result.code and "commlib run -n 2" in result.output, result.output
+
+
+@pytest.mark.job
 def test_torchrun_with_a_trace_and_no_destroy(tmp_path):
     source = f"""
         import torch, torch.distributed as dist
@@ -92,7 +98,8 @@ def test_mp_spawn_names_a_dead_rank_long_before_the_timeout(tmp_path, shares):
         {IMPORT}
 
         def main(rank):
-            dist.init_process_group("commlib", "tcp://127.0.0.1:" + sys.argv[1], rank=rank, world_size=3)
+            address = "tcp://127.0.0.1:" + sys.argv[1]
+            dist.init_process_group("commlib", address, rank=rank, world_size=3)
             model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(600, 600))
             try:
                 for step in range(9):
