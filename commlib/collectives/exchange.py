@@ -328,7 +328,9 @@ class Gather(_Exchange):
         """With `dim`, checks `out` against the joined tree, and cuts its arrays up by rank."""
         if self._dim is None:
             return super()._outs()
-        layouts = [read_message(arrival.message)[0] for arrival in self._arrivals.values()]
+        layouts: list[Any] = [
+            read_message(arrival.message)[0] for arrival in self._arrivals.values()
+        ]
         joined, cuts = list(self._flat.leaves), []
         for place, (_, index) in enumerate(self._order):
             format, shape = joined[index].format, list(joined[index].shape)

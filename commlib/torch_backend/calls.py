@@ -167,7 +167,7 @@ class Calls:
         if len(parts) != self.comm.world_size:
             raise Refused(f"{self.comm.world_size} ranks need as many inputs, not {len(parts)}")
         if len({(part.dtype, part.shape) for part in parts}) == 1:
-            return cast(Work, self.reduce_scatter_single(output, torch.stack(parts), options))
+            return self.reduce_scatter_single(output, torch.stack(parts), options)
         # commlib's reduce_scatter cuts even parts, so each rank reduces all of these.
         out = [torch.empty_like(part) for part in parts]
         out[self.comm.rank] = plain(output)

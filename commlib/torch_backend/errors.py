@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
+from typing import Any
 
 import torch.distributed as dist
 
@@ -14,12 +15,12 @@ class Refused(UsageError):
 
 
 @cache
-def _with_torchs_base(kind: type[CommError]) -> type[CommError]:
+def _with_torchs_base(kind: Any) -> type[CommError]:
     members = {"__module__": "commlib", "__reduce__": lambda error: (_rebuilt, (kind, error.args))}
     return type(kind.__name__, (kind, dist.DistBackendError), members)
 
 
-def _rebuilt(kind: type[CommError], args: tuple[object, ...]) -> CommError:
+def _rebuilt(kind: Any, args: tuple[object, ...]) -> CommError:
     """Lets pickle carry an error, as torch's checkpoints do between ranks."""
     return _with_torchs_base(kind)(*args)
 

@@ -115,7 +115,8 @@ def _all_match_mpirun(store: Any, rank: int, size: int) -> bool:
 
 def _connect(store: Any, rank: int, size: int, seconds: float) -> commlib.Communicator:
     """Starts a communicator of its own for a group, over MPI where that is possible."""
-    backend, options = resolve(None, {}).backend, {"timeout": seconds, "device": "cpu"}
+    backend = resolve(None, {}).backend
+    options: dict[str, Any] = {"timeout": seconds, "device": "cpu"}
     if backend == "mpi" or (backend == "auto" and _all_match_mpirun(store, rank, size)):
         comm = commlib.init("mpi", **options)
         if (comm.rank, comm.world_size) == (rank, size):

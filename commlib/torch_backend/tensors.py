@@ -105,7 +105,7 @@ def gathered(whole: Tensor, part: Tensor, size: int) -> tuple[Tensor, ...]:
 def scattered(whole: Tensor, part: Tensor, size: int) -> tuple[Tensor, Tensor]:
     """Shapes the input and output of a reduce_scatter, so that the parts lie along dim 0."""
     _check_parts(whole, part, size)
-    part = torch.atleast_1d(part)
+    part = part if part.ndim else part[None]
     return whole.reshape(size * len(part), *part.shape[1:]), part
 
 
@@ -115,7 +115,7 @@ def _rows(tensor: Tensor, counts: Sequence[int], size: int) -> Sequence[Tensor]:
     if len(chosen) != size or sum(chosen) != rows or min(chosen) < 0:
         how = f"into {list(counts)} rows" if counts else "evenly"
         raise Refused(f"{show(tensor)} cannot be split {how} among {size} ranks")
-    return tensor.split(chosen)
+    return tensor.split_with_sizes(chosen)
 
 
 def exchanged(
