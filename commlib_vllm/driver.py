@@ -25,6 +25,8 @@ from commlib_vllm.session import Session
 
 _TRIES = 2  # at one version, after which `Publisher.wait` raises. The driver still tries on.
 _MOST_RETRY_SECONDS = 60.0
+# Requests in flight are kept, and lose their cached keys and values as all others do.
+_PAUSE = "pause?mode=keep&clear_cache=true"
 _ADVICE = (
     "Publish the architecture that the server was started with, under its checkpoint's names and "
     "shapes. The server keeps the weights that it has"
@@ -151,8 +153,7 @@ class Driver:
         elif self._model.can_sleep and not pause.is_ours:
             return False
         try:
-            # Requests in flight are kept, and lose their cached keys and values as all others do.
-            routes.post("pause?mode=keep&clear_cache=true")
+            routes.post(_PAUSE)
             routes.post("start_weight_update")
             routes.post("update_weights", update_info={"token": session.token})
             assert session.applied is not None
@@ -162,6 +163,9 @@ class Driver:
                 routes.post("finish_weight_update")
             raise
         finally:
+            if not pause.is_ours and not routes.get("is_paused")["is_paused"]:
+                pause.is_ours = True  # its owner has resumed it, so old weights may have run since
+                routes.post(_PAUSE)
             if pause.is_ours and not self._model.is_torn:
                 routes.post("resume")
                 pause.is_ours = False

@@ -62,6 +62,8 @@ class CommlibEngine(WeightTransferEngine):  # type: ignore[misc]
 
     def _remind(self, session: Session, order: Order) -> None:
         if session.order.token != order.token:
+            if session.order.address == order.address:
+                raise ConfigError(f"it is the same server as {session.order.url}, and counts once")
             raise ConfigError(f"the server now follows the trainer at {session.order.address}")
         try:
             session.check_connecting()

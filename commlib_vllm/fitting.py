@@ -6,6 +6,7 @@ staged by one worker, its *owner*, which hands it to the others during the updat
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import prod
@@ -16,6 +17,9 @@ from commlib.reshard.claims import SCALAR, Claim
 from commlib.weights.catalog import Catalog, dotted
 from commlib.weights.plans import whole_bytes
 from commlib_vllm.reloading import Arrays, Box, Trace
+
+# What torch.compile and activation checkpointing put into a name, and DDP before it.
+_WRAPPERS = re.compile(r"^((module|_orig_mod)\.)+|\b(_orig_mod|_checkpoint_wrapped_module)\.")
 
 
 @dataclass
@@ -46,8 +50,9 @@ def arrays_in(catalog: Catalog) -> Arrays:
     """Names the arrays as a checkpoint does. Scalars, such as a step's number, are left out."""
     arrays: dict[str, Claim] = {}
     for path, claim in catalog.by_path().items():
-        if claim.dtype != SCALAR and arrays.setdefault(dotted(path), claim) is not claim:
-            raise MismatchError(f"two published arrays have the name {dotted(path)}")
+        name = _WRAPPERS.sub("", dotted(path))
+        if claim.dtype != SCALAR and arrays.setdefault(name, claim) is not claim:
+            raise MismatchError(f"two published arrays have the name {name}")
     if not arrays:
         raise MismatchError("the published tree has no arrays")
     return arrays

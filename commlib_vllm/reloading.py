@@ -39,6 +39,17 @@ def _target(write: Any) -> str:
     return f"{write.module}.{write.tensor}".lstrip(".")
 
 
+def _check_cast(name: str, claim: Claim, target: torch.dtype) -> None:
+    """vLLM's loaders cast any array, also where that would need a quantizer's scales."""
+    source = getattr(torch, claim.dtype)
+    is_rounding = source.is_floating_point and target.is_floating_point and target.itemsize > 1
+    if name.endswith(("weight", "bias")) and source != target and not is_rounding:
+        raise MismatchError(
+            f"{name} is {claim.kind}, but the server holds it as "
+            f"{str(target).removeprefix('torch.')}, and a cast neither quantizes nor dequantizes"
+        )
+
+
 def _twin(tensor: torch.Tensor, module: torch.nn.Module) -> Any:
     """Gives a tensor with no memory, which has the same loader."""
     twin = meta.to_meta_tensor(tensor)
@@ -125,6 +136,7 @@ class Model:
             places = plan.get_dest(name)
             trace.boxes[name] = None if places is None else [box for box, _ in places]
             for write, (_, place) in zip(plan.entries[name].writes or (), places or ()):
+                _check_cast(name, claim, place.dtype)
                 written[_target(write)] += place.numel()
         families = defaultdict(list)
         for name, parameter in module.named_parameters(remove_duplicate=False):

@@ -52,7 +52,9 @@ class Session:
         order, private = self.order, jobs.private_copy(self.workers, "connect")
         options, timeout = jobs.link_options(self.workers, {"timeout": order.timeout})
         connect = partial(private.connect, order.address, **options)
-        hello, terms = Hello(order.url, bytes.fromhex(order.token)), Terms(False, False)
+        # A server that is gone may be back on its checkpoint, or on another trainer's weights.
+        hello = Hello(order.url, bytes.fromhex(order.token), counts_when_gone=False)
+        terms = Terms(False, False)
         self.follower = Follower(private, connect, hello, terms, timeout, Goal(0, [], b""))
 
     def check_connecting(self) -> None:

@@ -83,7 +83,9 @@ class _Attachment:
         except CommError as error:
             kind = ConfigError if isinstance(error, PeerError) else type(error)
             raise kind(f"cannot attach the vLLM server at {self._url}: {error}") from None
-        attached[self._url] = self
+        with self._shared.changed:
+            attached[self._url] = self
+            self._shared.absences.pop(self._url, None)
         jobs.start("vllm", self._keep)
 
     def _check_server(self) -> None:
@@ -156,7 +158,8 @@ class _Attachment:
             if publisher._attached.get(self._url) is not self:
                 return
             with self._shared.changed:
-                is_connected = self.identity in self._shared.connected()
+                if is_connected := self.identity in self._shared.connected():
+                    self._shared.absences.pop(self._url, None)
             if is_connected:
                 seconds, told = _RETRY_SECONDS, ""
                 continue
@@ -168,5 +171,7 @@ class _Attachment:
                 self._send(self._order)
             except CommError as error:
                 seconds = longer if is_up else seconds  # each refusal goes into the server's log
+                with self._shared.changed:
+                    self._shared.absences[self._url] = str(error)
                 if told != (told := str(error)):
                     LOG.warning("commlib: still trying to attach %s again: %s", self._url, error)

@@ -62,7 +62,9 @@ class Shared:
     changed: threading.Condition = field(default_factory=threading.Condition)
     links: list[Link] = field(default_factory=list)
     applied: dict[bytes, int | None] = field(default_factory=dict)  # by subscriber's identity
+    needed_here: set[bytes] = field(default_factory=set)  # those that count only while connected
     # Only on rank 0:
+    absences: dict[str, str] = field(default_factory=dict)  # why a vLLM server is not connected
     scheduler: Scheduler = field(default_factory=Scheduler)
     offers: dict[int, Offer] = field(default_factory=dict)  # by version
     mail: deque[tuple[Link, Any]] = field(default_factory=deque)
@@ -70,6 +72,11 @@ class Shared:
     def connected(self) -> dict[bytes, Link]:
         """Gives the working links, by subscriber's identity. The caller holds the lock."""
         return {link.identity: link for link in self.links if link.identity and not link.has_ended}
+
+    def holders(self, version: int | None) -> list[bytes]:
+        """Gives the subscribers that count as having a version. The caller holds the lock."""
+        gone = self.needed_here - self.connected().keys()
+        return [who for who, own in self.applied.items() if own == version and who not in gone]
 
 
 @dataclass
@@ -202,10 +209,13 @@ class Link:
                 with shared.changed:
                     self.verdict = verdict
                     shared.changed.notify_all()
-            case Hello(name, identity):
+            case Hello(name, identity, counts_when_gone):
                 with shared.changed:
                     former = [link for link in shared.links if link.identity == identity]
                     self.name, self.identity = name, identity
+                    if not counts_when_gone:  # it may be another process, with other weights
+                        shared.needed_here.add(identity)
+                        shared.applied.pop(identity, None)
                     shared.changed.notify_all()
                 for link in former:
                     link.end("the subscriber has connected again")

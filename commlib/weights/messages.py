@@ -44,6 +44,7 @@ class _Message(msgspec.Struct, array_like=True, tag=True):
 class Hello(_Message):
     name: str
     identity: bytes  # which stays the same when the subscriber connects again
+    counts_when_gone: bool = True  # in `Publisher.wait`, if it has applied the newest version
 
 
 class Applied(_Message):

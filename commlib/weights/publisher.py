@@ -160,7 +160,7 @@ class Publisher:
             return number
 
         def ready() -> list[bytes]:
-            return [who for who, version in shared.applied.items() if version == self._version]
+            return shared.holders(self._version)
 
         def refusal(wanted: int) -> jobs.Fault | None:
             """Gives a server's reason for failing, if too few subscribers are left without it."""
@@ -181,7 +181,8 @@ class Publisher:
                     return [found] * len(counts)
                 if (fault := refusal(wanted)) is not None:
                     raise jobs.error_of(fault)
-            known = [f"{each.name} has {each.version}" for each in server.subscribers()]
+                absent = [f"{url} is not connected: {why}" for url, why in shared.absences.items()]
+            known = [f"{each.name} has {each.version}" for each in server.subscribers()] + absent
             raise server.failure or CommTimeout(
                 f"wait timed out after {seconds:g} s, as {len(found)} of {wanted} subscribers have "
                 f"applied version {self._version} ({', '.join(known) or 'none is connected'}). "
@@ -190,8 +191,9 @@ class Publisher:
 
         patience = seconds + self._comm._view.seconds(None)
         found = jobs.agree(self._comm, "wait", count, judge, patience)
-        with shared.changed:  # so that `subscribers` agrees, on a rank that has not heard yet
-            shared.applied.update(dict.fromkeys(found, self._version))
+        if self._comm.rank:  # so that `subscribers` agrees, on a rank that has not heard yet
+            with shared.changed:
+                shared.applied.update(dict.fromkeys(found, self._version))
 
     def subscribers(self) -> list[SubscriberInfo]:
         """Returns each subscriber's `name`, applied `version`, and `bytes_sent` by this rank."""

@@ -314,6 +314,20 @@ def test_a_server_that_its_owner_has_paused_stays_paused(server, publisher):
     assert server.answers() == server.fresh
 
 
+def test_a_server_that_its_owner_resumes_in_mid_update_keeps_no_old_prefix(
+    server, publisher, tmp_path
+):
+    server.probe("hold_call", "start_weight_update", str(held := tmp_path / "held"))
+    server.post("pause?mode=keep")
+    publisher.publish(server.new)
+    until(held.exists)
+    server.post("resume")
+    server.answers()  # which fills the prefix cache from the old weights
+    held.unlink()
+    publisher.wait()
+    assert not server.is_paused() and server.answers() == server.fresh
+
+
 @on("dense-2", "dense-2-whole")
 def test_a_trainer_that_is_killed_during_the_pause_leaves_the_server_serving(
     server, publisher, tmp_path
@@ -346,6 +360,14 @@ def test_a_server_that_is_killed_during_an_update_is_attached_again(server, publ
     ]
     assert server.answers() == server.fresh
 
+    server.kill()  # now with the newest version applied, which the restart loses
+    until(lambda: not publisher.subscribers())
+    with pytest.raises(commlib.CommTimeout, match="0 of 1"):
+        publisher.wait(timeout=0)
+    server.start(tmp_path / "old")
+    publisher.wait()
+    assert server.answers() == server.fresh
+
 
 def test_the_last_trainer_to_attach_has_the_server(server, publisher, caplog):
     with trainer() as other:
@@ -356,6 +378,27 @@ def test_the_last_trainer_to_attach_has_the_server(server, publisher, caplog):
             other.wait(2, timeout=0)
         until(lambda: f"now follows the trainer at {other.address}" in caplog.text)
         assert not publisher.subscribers() and server.answers() == server.fresh
+        with pytest.raises(commlib.CommTimeout, match="0 of 1 .* now follows the trainer at"):
+            publisher.wait(timeout=0)
+
+
+def test_a_server_with_two_urls_counts_once(server, publisher, caplog):
+    weights.attach_vllm(publisher, f"{server.url}/")
+    publisher.wait()
+    until(lambda: "counts once" in caplog.text)
+    with pytest.raises(commlib.CommTimeout, match=f"1 of 2 .* the same server as {server.url}/"):
+        publisher.wait(2, timeout=0)
+
+
+def test_a_trainer_that_starts_again_at_its_address_counts_a_server_once(server, publisher):
+    publisher.close()
+    with trainer(publisher.address) as successor:
+        give(successor, server.new)  # as the server follows the address
+        weights.attach_vllm(successor, server.url)
+        successor.wait()
+        with pytest.raises(commlib.CommTimeout, match="1 of 2"):
+            successor.wait(2, timeout=0)
+    assert server.answers() == server.fresh
 
 
 def resized(**changes):
@@ -385,6 +428,10 @@ MISFITS = [
     (without("1.self_attn.k_proj"), "fill 12,288 of the 16,384 .*layers.1.self_attn.qkv_proj"),
     (lambda server: {"policy": server.new}, "refuses policy.model.embed_tokens.weight"),
     (lambda server: {"step": 1}, "no arrays"),
+    (
+        lambda server: server.new | {"model.norm.weight": torch.ones(128, dtype=torch.int8)},
+        r"model.norm.weight is int8\[128\], but the server holds it as float32",
+    ),
     (lambda server: server.new | {"lm_head.weight": torch.ones(1000, 128)}, "lm_head.weight"),
 ]
 
@@ -397,6 +444,14 @@ def test_a_model_of_another_shape_is_refused_and_the_server_serves_on(server, pu
         assert is_stale(server)
     head = {"lm_head.weight": server.new["model.embed_tokens.weight"].clone()}
     give(publisher, server.new | head)
+    assert server.answers() == server.fresh
+
+
+@on("dense-2", "dense-2-whole")
+def test_the_names_that_torchs_wrappers_add_are_dropped(server, publisher):
+    layer = "layers.1._orig_mod._checkpoint_wrapped_module"
+    wrapped = {name.replace("layers.1", layer): each for name, each in server.new.items()}
+    give(publisher, {"_orig_mod": {"module": wrapped}})
     assert server.answers() == server.fresh
 
 

@@ -33,6 +33,12 @@ def _replace(owner, name, replacement, times=-1):
     setattr(owner, name, wrapper)
 
 
+def _hold(path):
+    Path(path).touch()
+    while Path(path).exists():
+        time.sleep(0.01)
+
+
 class Probe:
     _pace = _calls = None
 
@@ -95,13 +101,21 @@ class Probe:
         """Has the next update make this file once it has written, and wait until it is gone."""
 
         def wait(original, *arguments):
-            Path(path).touch()
-            while Path(path).exists():
-                time.sleep(0.01)
+            _hold(path)
             original(*arguments)
 
         if get_world_group().rank == 0:
             _replace(reload, "finish_reload", wait, 1)
+
+    def hold_call(self, route, path):
+        """Has each call of a route make this file first, and wait until the file is gone."""
+
+        def wait(original, routes, method, called, *rest):
+            if called == route:
+                _hold(path)
+            return original(routes, method, called, *rest)
+
+        _replace(Routes, "_call", wait)
 
     def pace(self, seconds):
         """Slows each step of the model. Gives the number of steps since the last call."""
