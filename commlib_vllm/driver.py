@@ -121,6 +121,11 @@ class Driver:
         session = self._session
         self._routes.order(Order("fit", session.token))
         self._verdict = Verdict() if session.misfit is None else None
+        if session.is_unchecked:
+            self._warn(
+                f"vLLM cannot trace the loaders of {self._name}, so a weight that is missing or "
+                "too large may go unnoticed. Check the names and shapes against its checkpoint"
+            )
         if session.unused:
             more = f" and {len(session.unused) - 1} more arrays" * (len(session.unused) > 1)
             self._warn(f"{self._name} does not load {session.unused[0]}{more}")

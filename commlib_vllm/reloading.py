@@ -6,13 +6,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any
 
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.distributed.weight_transfer import ParamMeta
 from vllm.model_executor.model_loader import reload
-from vllm.model_executor.model_loader.reload import direct, layerwise, meta, sanitize
+from vllm.model_executor.model_loader.reload import bake, direct, layerwise, meta, sanitize
 
 from commlib.errors import MismatchError
 from commlib.reshard.claims import Claim
@@ -141,8 +142,11 @@ class Model:
         families = defaultdict(list)
         for name, parameter in module.named_parameters(remove_duplicate=False):
             families[parameter].append(name)
-        # A plan does not say what a whole array fills, so only the layers without one are judged.
-        unknown = tuple({_layer_of(name) for name, boxes in trace.boxes.items() if boxes is None})
+        wholes = [name for name, boxes in trace.boxes.items() if boxes is None]
+        fills = self._fills(arrays, wholes) if wholes else {}
+        written = sum(fills.values(), written)
+        # A layer is not judged if the trace cannot follow one of its arrays into a parameter.
+        unknown = {_layer_of(name) for name in wholes if not fills[name]}
         for parameter, family in families.items():
             if len(family) > 1:
                 trace.ties.append([name.replace(".base_layer.", ".") for name in family])
@@ -153,6 +157,16 @@ class Model:
                     f"the server's {family[0]}"
                 )
         return trace
+
+    def _fills(self, arrays: Arrays, wholes: list[str]) -> dict[str, Counter[str]]:
+        """Counts the elements that whole arrays put into each parameter, which a plan omits."""
+        targets, fills = bake.Targets(self._module), {name: Counter[str]() for name in wholes}
+        copies = bake.trace_loads(self._module, dict(zip(arrays, _metas(arrays))), targets).copies
+        for name in wholes:
+            for copy in copies.get(name, ()):
+                if (target := targets.by_storage.get(copy.storage)) is not None:
+                    fills[name][_target(target)] += prod(copy.shape)
+        return fills
 
     def _lacks(self, names: list[str], parameter: torch.Tensor, count: int) -> bool:
         """True if a parameter that gets so many elements would keep some of an older version."""

@@ -40,6 +40,7 @@ class Session:
         self.obstacle: Fault | None = None  # which only a new session can get past
         self.misfit: str | None = None  # why the published tree does not fit
         self.unused: list[str] = []  # the published arrays that vLLM does not load
+        self.is_unchecked = False  # whether vLLM could not trace its loaders for that tree
         self.applied: Receipt | None = None
         self._loader: Loader | None = None
         self._traces: list[Trace] = []
@@ -79,14 +80,15 @@ class Session:
         news = self._firsts(unmatched and (unmatched.outline, encode(unmatched.catalog)))
         if news is None:
             return
-        self._loader, self.misfit, self.unused = None, None, []
+        self._loader, self.misfit, self.unused, self.is_unchecked = None, None, [], False
         try:
             arrays = fitting.arrays_in(decode(news[1], Catalog))
             facts = self._gather(
                 lambda: (vars(self._model.trace(arrays)), self._model.is_plannable())
             )
             self._traces = [Trace(**trace) for trace, _ in facts]
-            is_planned = all(is_plannable and trace["boxes"] for trace, is_plannable in facts)
+            self.is_unchecked = not all(trace.boxes for trace in self._traces)
+            is_planned = not self.is_unchecked and all(is_plannable for _, is_plannable in facts)
             self._aim(fitting.fit(arrays, self._traces, self.workers.rank, is_planned), news[0])
         except MismatchError as error:
             self.misfit = str(error)

@@ -165,6 +165,23 @@ def plan_loads(model, metadata):
     return SimpleNamespace(get_dest=lambda name: traces[name].found, entries=traces)
 
 
+class Targets:
+    def __init__(self, model):
+        steps = {name: name.rpartition(".") for name, _ in model.named_parameters()}
+        self.by_storage = {n: SimpleNamespace(module=s[0], tensor=s[2]) for n, s in steps.items()}
+
+
+def trace_loads(model, metas, targets):
+    copies = {
+        name: [
+            SimpleNamespace(storage=f"{write.module}.{write.tensor}", shape=place.shape)
+            for write, (_, place) in zip(trace.writes, trace.found)
+        ]
+        for name, trace in plan_loads(model, metas.values()).entries.items()
+    }
+    return SimpleNamespace(copies=copies)
+
+
 def start_reload(model):
     model._loaded, model._direct_reload_begun = set(), True
     for layer in () if reloads_directly(model) else model.modules():
@@ -217,6 +234,7 @@ MODULES = {
     "vllm.model_executor": [],
     "vllm.model_executor.model_loader": [],
     _RELOAD: [check_plannable, finish_reload, plan_loads, start_reload],
+    f"{_RELOAD}.bake": [Targets, trace_loads],
     f"{_RELOAD}.direct": [mark_loaded, reloads_directly],
     f"{_RELOAD}.layerwise": [
         _get_original_loader,

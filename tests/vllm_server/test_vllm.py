@@ -253,6 +253,29 @@ def test_whole_arrays_and_split_dimensions_beside_a_plan(server):
     assert server.answers() == server.fresh
 
 
+@on("dense-1")
+def test_a_weight_that_is_missing_beside_a_whole_array_is_found(server):
+    server.probe("complicate")
+    with trainer() as publisher:
+        weights.attach_vllm(publisher, server.url)
+        with pytest.raises(
+            commlib.MismatchError, match="fill 32,768 of the 65,536 .*0.mlp.gate_up"
+        ):
+            give(publisher, without("0.mlp.up_proj")(server))
+        give(publisher, server.new)
+    assert server.answers() == server.fresh
+
+
+def test_a_server_that_cannot_check_the_tree_says_so(server, caplog):
+    server.probe("forbid_traces")
+    with trainer() as publisher:
+        weights.attach_vllm(publisher, server.url)
+        give(publisher, server.old)
+        assert "may go unnoticed" in caplog.text and server.answers() != server.fresh
+        give(publisher, server.new)
+    assert server.answers() == server.fresh
+
+
 def test_a_half_updated_server_answers_only_once_it_is_whole(server, publisher):
     server.probe("fail", "finish", -1)
     publisher.publish(server.old)

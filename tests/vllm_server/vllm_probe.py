@@ -81,6 +81,14 @@ class Probe:
             }
             _replace(*steps[step], times)
 
+    def forbid_traces(self):
+        """Has vLLM refuse every plan, as it does for loaders that quantize."""
+
+        def refuse(original, *arguments):
+            raise RuntimeError("load plan: online quantization")
+
+        _replace(reload, "plan_loads", refuse)
+
     def complicate(self):
         """Has plans want some arrays whole on the first worker, and split a dimension of others."""
 
