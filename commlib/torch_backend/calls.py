@@ -16,12 +16,12 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from commlib import CommError, Communicator
+from commlib import CommError, Communicator, Request
 from commlib.eager import eager
 from commlib.torch_backend import tensors as arguments
 from commlib.torch_backend.errors import Refused, for_torch
 from commlib.torch_backend.tensors import each, message, only, per_rank, plain, reduction
-from commlib.torch_backend.work import FINISHED, Watcher, Work
+from commlib.torch_backend.work import FINISHED, Backlog, Work
 
 _Method = TypeVar("_Method", bound=Callable[..., Work])
 
@@ -58,12 +58,24 @@ class Calls:
 
     def set_up(self, comm: Communicator, seconds: float, context: str) -> None:
         self.comm, self.seconds, self.context = comm, seconds, context
-        self._watcher = Watcher()
+        self.backlog = Backlog()
         self._starting = threading.Lock()  # a future's callback may start a call on its own thread
 
     def _seconds(self, options: Any) -> float:
         timeout = getattr(options, "timeout", None)  # which is negative unless it was set
         return self.seconds if timeout is None or timeout.days < 0 else timeout.total_seconds()
+
+    def _work(
+        self,
+        requests: list[Request],
+        filled: list[Tensor],
+        options: Any,
+        conclude: Callable[..., object] | None = None,
+    ) -> Work:
+        """Gives the work of a collective that has been started."""
+        if self.backlog.works:
+            self.backlog.settle_ended()
+        return Work(requests, filled, self._seconds(options), self.context, self.backlog, conclude)
 
     def _issue(
         self, call: str, options: Any, filled: list[Tensor], *args: Any, **kwargs: Any
@@ -72,13 +84,23 @@ class Calls:
         if getattr(options, "asyncOp", True):
             with self._starting:
                 request = getattr(self.comm, "i" + call)(*args, **kwargs)
-            return Work([request], filled, self._seconds(options), self.context, self._watcher)
+            return self._work([request], filled, options)
         getattr(self.comm, call)(*args, timeout=self._seconds(options), **kwargs)
+        if self.backlog.works:
+            self.backlog.settle_ended()
         return FINISHED
 
     @_called_by_torch("barrier")
     def barrier(self, opts: Any = None) -> Work:
-        return self._issue("barrier", opts, [])
+        """As on gloo, a barrier also ends this rank's earlier collectives."""
+        settle_earlier = self.backlog.settler()
+        if getattr(opts, "asyncOp", True):
+            with self._starting:
+                request = self.comm.ibarrier()
+            return self._work([request], [], opts, settle_earlier)
+        self.comm.barrier(timeout=self._seconds(opts))
+        settle_earlier()
+        return FINISHED
 
     @_called_by_torch("broadcast")
     def broadcast(self, tensors: Any, opts: Any = None, root: int = 0) -> Work:
@@ -102,7 +124,7 @@ class Calls:
         with self._starting:
             request = self.comm.iall_gather((operand.indices(), operand.values()), name=name)
         add = partial(arguments.add_sparse, tensor, op)
-        return Work([request], [tensor], self._seconds(options), self.context, self._watcher, add)
+        return self._work([request], [tensor], options, add)
 
     @_called_by_torch("all_reduce_coalesced")
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
@@ -190,7 +212,7 @@ class Calls:
         calls = [self._scattered(*pair, opts) for pair in zip(outputs, inputs)]
         with self._starting:
             requests = [self.comm.ireduce_scatter(**call) for call in calls]
-        return Work(requests, outputs, self._seconds(opts), self.context, self._watcher)
+        return self._work(requests, outputs, opts)
 
     @_called_by_torch("all_to_all")
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Work:

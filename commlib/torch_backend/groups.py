@@ -36,10 +36,12 @@ class _Member(Calls):
         """torch calls this from `destroy_process_group`."""
         if self.comm in _WORLD:
             _WORLD.clear()
+        settle_earlier = self.backlog.settler()
         try:
             self.comm.close()
         except commlib.CommError as error:
             raise for_torch(error, self.context) from None
+        settle_earlier()
 
     def abort(self) -> None:
         self.comm.abort("its process group was aborted")

@@ -1,6 +1,8 @@
 """Where gloo hangs, aborts or mixes data, every rank gets an error that names the cause."""
 
 import pickle
+import time
+import warnings
 from datetime import timedelta
 
 import pytest
@@ -80,6 +82,28 @@ def test_errors_of_futures_messages_and_sub_groups(comm):
             dist.recv(x[:1], 0)
 
 
+@pytest.mark.parametrize("end", ["barrier", "asynchronous barrier", "destroy"])
+@on_ranks(2)
+def test_calls_that_nobody_waits_for_fill_their_tensors_or_warn(comm, end):
+    with world(comm), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", RuntimeWarning)
+        group = dist.new_group()
+        sparse, strided = torch.eye(2)[comm.rank].to_sparse(), torch.ones(50_000, 2)[:, 0]
+        kept = dist.all_reduce(torch.ones(5 + comm.rank), group=group, async_op=True)
+        for tensor in (torch.ones(2 + comm.rank), strided, sparse):
+            dist.all_reduce(tensor, group=group, async_op=True)
+        if end == "destroy":
+            dist.destroy_process_group(group)
+        elif work := dist.barrier(group, async_op=end != "barrier"):
+            work.wait()
+        assert sparse.to_dense().tolist() == [1, 1] and (strided == 2).all()
+        with pytest.raises(commlib.MismatchError, match=r"float32\[6\]"):
+            kept.wait()
+        del kept
+        (text,) = [str(each.message) for each in caught if "Nothing waited" in str(each.message)]
+        assert "MismatchError" in text and "rank 1: all_reduce(op=sum) with obj float32[3]" in text
+
+
 @on_ranks(2)
 def test_a_timeout_given_to_wait_leaves_the_call_pending(comm):
     with world(comm):
@@ -93,7 +117,7 @@ def test_a_timeout_given_to_wait_leaves_the_call_pending(comm):
         assert work.wait() and x.tolist() == [2, 2]
 
 
-@pytest.mark.parametrize("step", ["all_reduce", "backward"])
+@pytest.mark.parametrize("step", ["all_reduce", "backward", "poll"])
 @on_ranks(4)
 def test_a_rank_that_skips_a_step_is_named_at_the_timeout(comm, step):
     """Rank 0 waits for rank 3 first, which is itself waiting for rank 2."""
@@ -106,7 +130,12 @@ def test_a_rank_that_skips_a_step_is_named_at_the_timeout(comm, step):
         if comm.rank != 2:
             # On a busy machine, another rank may be late too.
             with pytest.raises(RuntimeError, match=r"timed out(?s:.*)(collective|off): rank.* 2\b"):
-                loss.backward() if step == "backward" else dist.all_reduce(loss.data, group=group)
+                if step == "backward":
+                    loss.backward()
+                elif work := dist.all_reduce(loss.data, group=group, async_op=step == "poll"):
+                    while not work.is_completed():
+                        time.sleep(0.01)
+                    raise work.exception()
         comm.barrier()
 
 
