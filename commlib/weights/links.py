@@ -63,6 +63,7 @@ class Shared:
     links: list[Link] = field(default_factory=list)
     applied: dict[bytes, int | None] = field(default_factory=dict)  # by subscriber's identity
     needed_here: set[bytes] = field(default_factory=set)  # those that count only while connected
+    named: dict[str, bytes] = field(default_factory=dict)  # the last identity with each name
     # Only on rank 0:
     absences: dict[str, str] = field(default_factory=dict)  # why a vLLM server is not connected
     scheduler: Scheduler = field(default_factory=Scheduler)
@@ -209,10 +210,14 @@ class Link:
                 with shared.changed:
                     self.verdict = verdict
                     shared.changed.notify_all()
-            case Hello(name, identity, counts_when_gone):
+            case Hello(name, identity, counts_when_gone, is_named):
                 with shared.changed:
                     former = [link for link in shared.links if link.identity == identity]
                     self.name, self.identity = name, identity
+                    if is_named:
+                        if shared.named.setdefault(name, identity) != identity:
+                            shared.needed_here.add(shared.named[name])
+                        shared.named[name] = identity
                     if not counts_when_gone:  # it may be another process, with other weights
                         shared.needed_here.add(identity)
                         shared.applied.pop(identity, None)

@@ -45,6 +45,7 @@ class Hello(_Message):
     name: str
     identity: bytes  # which stays the same when the subscriber connects again
     counts_when_gone: bool = True  # in `Publisher.wait`, if it has applied the newest version
+    is_named: bool = False  # by the user, so that an earlier subscriber of this name is its past
 
 
 class Applied(_Message):

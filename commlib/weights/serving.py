@@ -100,6 +100,9 @@ class Server:
         with shared.changed:
             here = {link.identity for link in shared.links}
             shared.applied = {w: v for w, v in shared.applied.items() if w in here or v == newest}
+            known = here | shared.applied.keys()
+            shared.needed_here &= known
+            shared.named = {name: who for name, who in shared.named.items() if who in known}
 
     def subscribers(self) -> list[SubscriberInfo]:
         shared = self._shared

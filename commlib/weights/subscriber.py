@@ -103,7 +103,7 @@ class Subscriber:
         self._timeout, self._dependants = timeout, comm._dependants()
         self._private = private = jobs.private_copy(comm, "Subscriber")
         connect = partial(private.connect, address, secret=secret, **options)
-        hello, terms = Hello(chosen, identity), Terms(bool(cast), strict)
+        hello, terms = Hello(chosen, identity, is_named=name is not None), Terms(bool(cast), strict)
         goal = goal if self._has_out else Goal(0)
         self._follower = Follower(private, connect, hello, terms, timeout, goal)
         self._dependants[self] = lambda error, deadline: self._close(error is None, False)

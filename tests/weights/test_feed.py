@@ -102,6 +102,24 @@ def test_a_subscriber_may_come_first_and_follows_the_next_trainer_down(jobs):
     assert equal(subscriber.out, model(3))
 
 
+def test_a_server_that_restarts_counts_once_in_wait(jobs):
+    publisher = jobs.publisher()
+    publisher.publish({"w": np.ones(2)})
+
+    def serve_and_leave(name):
+        with jobs.subscriber(publisher, out={"w": np.zeros(2)}, name=name) as subscriber:
+            subscriber.update(at_least=0)
+            until(lambda: [each.version for each in publisher.subscribers()] == [0])
+        until(lambda: not publisher.subscribers())
+
+    serve_and_leave("a")
+    serve_and_leave("a")
+    with pytest.raises(commlib.CommTimeout, match="1 of 2 subscribers"):
+        publisher.wait(2, timeout=0.1)
+    serve_and_leave("b")
+    publisher.wait(2)
+
+
 def test_a_dead_trainers_version_does_not_satisfy_at_least(jobs):
     address = f"127.0.0.1:{launching.free_ports(1)[0]}"
     subscriber = jobs.subscriber(address, out=blank(model(0)))
