@@ -341,7 +341,6 @@ cdef class Send(Operation):
             if may_start and peer.state == OPEN and not peer.unsent:
                 frame = peer.going.reserve(&room)
             encoder = new_encoder(frame, room, limit)
-            encoder.route = <void*>peer.going if room else NULL
             self.encode(encoder, content)
             change(engine, <Change>submit, self, encoder)
         finally:

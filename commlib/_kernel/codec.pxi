@@ -15,7 +15,6 @@ cdef enum:
     TORCH = 1  # an array's place is its framework's code, with these two bits
     ON_GPU = 4
     ON_LINK = 8
-    HINT_STEP = 4 << 10  # a route is told of each so many bytes of a frame that is being written
     SPELLED_OUT = 255  # in place of a dtype's code: its name follows
 
 cdef Py_ssize_t VAST = <Py_ssize_t>1 << 62  # no array and no message has this many bytes
@@ -58,8 +57,6 @@ cdef class Encoder:
     cdef char* start
     cdef Py_ssize_t size, room, limit
     cdef bytearray spare
-    cdef void* route  # whose buffer that is, if any
-    cdef Py_ssize_t hinted
     cdef bint is_header  # leave out the values of arrays and scalars
     cdef bint is_outline  # the tree is from `commlib.trees`, so Python may convert its scalars
     cdef list payloads, spans
@@ -75,7 +72,7 @@ cdef class Encoder:
     cdef int grow(self, Py_ssize_t nbytes) except -1:
         if self.size + nbytes - 4096 > self.limit:
             raise NotPlain  # Python words the refusal
-        self.room, self.route = max(self.size + nbytes + 128, 2 * self.size), NULL
+        self.room = max(self.size + nbytes + 128, 2 * self.size)
         if self.spare is None:
             self.spare = new_bytearray(self.room)
             copy(PyByteArray_AS_STRING(self.spare), self.start, self.size)
@@ -101,17 +98,6 @@ cdef class Encoder:
         at = self.take(1 + width_of(length) + length)
         at[0] = kind
         memcpy(write_number(at + 1, length), data, length)
-
-    cdef inline int values(self, char* data, Py_ssize_t nbytes) except -1:
-        """Writes an array's values. The frame's reader may fetch the first while the rest come."""
-        into = self.take(nbytes)
-        while self.route != NULL and into + nbytes - self.start > self.hinted + 2 * HINT_STEP:
-            step = min(nbytes, HINT_STEP)
-            copy(into, data, step)
-            into, data, nbytes = into + step, data + step, nbytes - step
-            self.hinted = into - self.start
-            (<Route>self.route).hint(self.hinted)
-        copy(into, data, nbytes)
 
     cdef inline int branch(self, Node kind, Py_ssize_t count, int depth) except -1:
         self.nodes += count
@@ -214,7 +200,7 @@ cdef class Encoder:
         elif view.nbytes > SMALL:
             self.add_payload(window(view.data, view.nbytes, obj, view.is_writable))
         else:
-            self.values(view.data, view.nbytes)
+            copy(self.take(view.nbytes), view.data, view.nbytes)
 
     cdef int add_payload(self, memory) except -1:
         if self.payloads is None:
@@ -276,7 +262,7 @@ cdef class Encoder:
         elif leaf.nbytes > SMALL:
             self.add_payload(window(exactly(leaf.data, leaf.nbytes), leaf.nbytes, leaf, False))
         else:
-            self.values(exactly(leaf.data, leaf.nbytes), leaf.nbytes)
+            copy(self.take(leaf.nbytes), exactly(leaf.data, leaf.nbytes), leaf.nbytes)
 
 
 cdef inline Py_ssize_t width_of(uint64_t number) noexcept:

@@ -90,7 +90,6 @@ cdef extern from "system.h" nogil:
     void fence()
     void relax()
     void prefetch_to_read(char* start, char* end)
-    void prefetch_far(char* start, char* end)
     void prefetch_to_write(char* start, char* end)
     void page_in(char* start, size_t nbytes)
     void sleep_on(uint64_t* word, uint32_t value, double seconds)

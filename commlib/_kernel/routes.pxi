@@ -11,7 +11,6 @@ cdef enum:
     AHEAD = 2 << 10  # bytes that are prefetched at a time
     RINGS = 0  # a bell's words
     SLEEPERS = 16
-    HINT = 16  # a ring's word that says how far its writer has come, if it is in mid-frame
 
 RING_BYTES = RECORDS_AT + RING + RECORD
 cdef object IS_DONE = methodcaller("done")
@@ -33,9 +32,6 @@ cdef class Route:
 
     cdef char* reserve(self, Py_ssize_t* room) except NULL:
         """Says where the next frame can be written, and how long it may be. Promises nothing."""
-
-    cdef void hint(self, Py_ssize_t size) noexcept:
-        """Is told that so many bytes have been written there."""
 
     cdef int commit(self, Py_ssize_t size) except -1:
         """Sends what was written there, after putting `size` in its first word."""
@@ -314,7 +310,7 @@ cdef class Ring(Route):
     stops in mid-frame has shown nothing of it. The first word counts the bytes that have been read.
     """
     cdef Region going, coming, bell
-    cdef uint64_t written, freed, read, fetched
+    cdef uint64_t written, freed, read
     cdef Py_ssize_t last_size, owned  # of the last frame; of the next one's lines
     cdef readonly Neighbour neighbour  # None in a rank's ring to itself
 
@@ -338,9 +334,6 @@ cdef class Ring(Route):
         cdef uint64_t used = self.written - self.freed
         room[0] = 0 if used >= RING else min(RECORD, RING - <Py_ssize_t>used - LINE)
         return self.record(self.going, self.written)
-
-    cdef void hint(self, Py_ssize_t size) noexcept:
-        store_word(<uint64_t*>self.going.data + HINT, self.written + size)
 
     cdef int commit(self, Py_ssize_t size) except -1:
         length = <uint64_t*>self.record(self.going, self.written)
@@ -367,24 +360,12 @@ cdef class Ring(Route):
                 prefetch_to_read(frame[0] + LINE, frame[0] + min(size, AHEAD))
                 self.read += size + LINE - 1 & -LINE
                 return size
-            if self.fetch_ahead(frame[0]):
-                continue
             # Meanwhile, take the lines of the next outgoing frame from its reader's cache.
             following, start = self.record(self.going, self.written), self.owned
             self.owned = min(start + AHEAD, self.last_size + LINE)
             prefetch_to_write(following + start, following + self.owned)
             relax()
         return 0
-
-    cdef inline bint fetch_ahead(self, char* frame) noexcept:
-        """Brings in what has been written of a frame that is not yet whole. True if any was."""
-        cdef uint64_t start = max(self.fetched, self.read + LINE)
-        cdef uint64_t end = load_word(<uint64_t*>self.coming.data + HINT)
-        if end <= start:
-            return False
-        self.fetched = end = min(end, start + HINT_STEP)
-        prefetch_far(frame + (start - self.read), frame + (end - self.read))
-        return True
 
     cdef void release(self) noexcept:
         store_word(<uint64_t*>self.coming.data, self.read)

@@ -36,11 +36,6 @@ static inline void prefetch_to_read(char *line, char *end) {
     for (; line < end; line += 64) __builtin_prefetch(line);
 }
 
-/* Stops short of the first-level cache, which a long frame would overrun. */
-static inline void prefetch_far(char *line, char *end) {
-    for (; line < end; line += 64) __builtin_prefetch(line, 0, 2);
-}
-
 static inline void prefetch_to_write(char *line, char *end) {
     for (; line < end; line += 64) own_line(line);
 }
