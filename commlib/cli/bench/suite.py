@@ -40,8 +40,7 @@ def measure(comm: Communicator, cases: Sequence[Case], seconds: float) -> Record
     hosts, have_torch = zip(*comm.all_gather((socket.gethostname(), bool(find_spec("torch")))))
     if not all(have_torch):
         cases = [case for case in cases if not case.needs_torch]
-    comm.barrier()  # by its end, neighbours have found each other
-    shared = comm.broadcast(None if comm.rank else neighbours_of(comm).is_shared_with(1))
+    shared = False
     with ExitStack() as stack:
         field = Field(comm, stack, launcher)
         for case in cases if comm.rank else _with_progress(cases):
@@ -49,6 +48,8 @@ def measure(comm: Communicator, cases: Sequence[Case], seconds: float) -> Record
             # Threads share one peak, so theirs would say nothing about a rank.
             weigh = large and launcher != "threads"
             timings = race(comm, case.build(field), seconds * (2 if large else 1), weigh)
+            # Neighbours move to shared memory only after their first few messages.
+            shared = comm.broadcast(None if comm.rank else neighbours_of(comm).is_shared_with(1))
             scores = [
                 score for goal in case.goals if (score := goal.score(timings, comm.backend, shared))
             ]
