@@ -1,5 +1,6 @@
 """An exception at any line, or a signal at any moment, loses no message."""
 
+import gc
 import os
 import signal
 import threading
@@ -162,9 +163,11 @@ class Storm:
 
         thread = threading.Thread(target=pester)
         thread.start()
+        gc.disable()  # Python drops what is raised in a collector's callback, such as JAX's
         try:
             yield
         finally:
+            gc.enable()
             stop.set()
             thread.join()
             signal.signal(signal.SIGUSR2, previous)

@@ -54,12 +54,14 @@ def test_a_stopped_sender_writes_nothing_once_its_receiver_has_given_up(comm):
                 pair.send(big, 0)
             else:
                 big.fill(0)
-                begun = [pid, lambda: big[-1] or big[0]]
+                has_ended = threading.Event()  # on a busy machine, before any byte has come
+                begun = [pid, lambda ended=has_ended: big[-1] or big[0] or ended.is_set()]
                 (stopper := threading.Thread(target=stop_once, args=begun)).start()
                 try:
                     pair.probe(1)
                     assert pair.recv(1, out=big, timeout=0.5).all()
                 finally:
+                    has_ended.set()
                     stopper.join()
                     big.fill(7)
                     os.kill(pid, signal.SIGCONT)

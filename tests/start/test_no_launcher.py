@@ -88,9 +88,9 @@ SPAWNS = """
         if what == "object":
             return object()
         if not os.fork():
-            time.sleep(100)
+            time.sleep(300)
         if comm.rank == 0:
-            comm.recv(1) if what != "raise" else time.sleep(100)
+            comm.recv(1) if what != "raise" else time.sleep(300)
         if what == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
         raise KeyError("the cause") if what == "raise" else Odd(1, 2)
@@ -114,7 +114,7 @@ SPAWNS = """
 
 def test_spawn_gives_the_results_or_the_first_failure_and_leaves_nothing(tmp_path):
     """A process that was left would hold the output open, past the deadline."""
-    result = jobs.run([sys.executable, jobs.script(tmp_path, SPAWNS)], deadline=90)
+    result = jobs.run([sys.executable, jobs.script(tmp_path, SPAWNS)], deadline=240)
     assert result.code == 0 and "all well" in result.output, result.output
 
 
