@@ -11,7 +11,7 @@ from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from commlib import channels
-from commlib._kernel import ANY_RANK, Guarded
+from commlib._kernel import ALL_REDUCE, ANY_RANK, IRECV, ISEND, RECV, SEND
 from commlib.arrays.runtime import StreamHandle
 from commlib.collectives import calls, groups, reductions
 from commlib.collectives.broadcast import Barrier, Broadcast
@@ -29,11 +29,6 @@ from commlib.runtime.view import GroupView
 from commlib.session import Close, Session
 
 _T = TypeVar("_T")
-
-# Each method returns what the guard gives with no further line, where an interrupt could lose it.
-_SEND, _RECV = Guarded(GroupView.send), Guarded(GroupView.recv)
-_ISEND, _IRECV = Guarded(GroupView.isend), Guarded(GroupView.irecv)
-_ALL_REDUCE = Guarded(GroupView.all_reduce)
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,13 +104,15 @@ class Communicator:
         group, lost = self._view, self._view.engine.lost
         return frozenset(map(group.rank_of, lost.intersection(group.members)))
 
+    # A method returns what its guard gives with no further line, where an interrupt could lose it.
+
     def send(self, obj: Any, dst: int, *, tag: int = 0, timeout: float | None = None) -> None:
         """Sends the message `obj` to rank `dst`, which receives it with the same `tag`.
 
         Returns None once the caller may change `obj` (on a GPU: in stream order). Raises
         `UnsupportedType` if a leaf cannot travel, and `CommTimeout` after `timeout` seconds.
         """
-        return _SEND[self._view, obj, dst, tag, timeout]
+        return SEND[self._view, obj, dst, tag, timeout]
 
     def recv(
         self,
@@ -136,7 +133,7 @@ class Communicator:
         Raises `MismatchError` if `out` does not match, and the message can then still be received.
         Raises `CommTimeout` after `timeout` seconds.
         """
-        return _RECV[self._view, "recv", src, tag, out, framework, device, timeout]
+        return RECV[self._view, "recv", src, tag, out, framework, device, timeout]
 
     def isend(self, obj: Any, dst: int, *, tag: int = 0) -> Request:
         """Starts to send `obj` to rank `dst` with this `tag`, and returns a `Request`.
@@ -144,7 +141,7 @@ class Communicator:
         Leave `obj`'s arrays unchanged until the request is done. Raises `UnsupportedType` if a leaf
         cannot travel.
         """
-        return _ISEND[self._view, obj, dst, tag]  # type: ignore[no-any-return]
+        return ISEND[self._view, obj, dst, tag]  # type: ignore[no-any-return]
 
     def irecv(
         self,
@@ -160,7 +157,7 @@ class Communicator:
         `tag`, `out`, `framework` and `device` are as in `recv`. The request's `wait` returns the
         message, or raises what `recv` would raise.
         """
-        return _IRECV[self._view, "irecv", src, tag, out, framework, device]  # type: ignore[no-any-return]
+        return IRECV[self._view, "irecv", src, tag, out, framework, device]  # type: ignore[no-any-return]
 
     def recv_any(
         self,
@@ -175,7 +172,7 @@ class Communicator:
 
         `out`, `framework`, `device`, `timeout` and the errors are as in `recv`.
         """
-        return _RECV[self._view, "recv_any", ANY_RANK, tag, out, framework, device, timeout]  # type: ignore[no-any-return]
+        return RECV[self._view, "recv_any", ANY_RANK, tag, out, framework, device, timeout]  # type: ignore[no-any-return]
 
     def irecv_any(
         self, *, tag: int = 0, out: Any = None, framework: str | None = None, device: object = None
@@ -185,7 +182,7 @@ class Communicator:
         `tag`, `out`, `framework` and `device` are as in `recv`. The request's `wait` returns (src,
         message), or raises what `recv` would raise.
         """
-        return _IRECV[self._view, "irecv_any", ANY_RANK, tag, out, framework, device]  # type: ignore[no-any-return]
+        return IRECV[self._view, "irecv_any", ANY_RANK, tag, out, framework, device]  # type: ignore[no-any-return]
 
     def probe(self, src: int, *, tag: int = 0, timeout: float | None = None) -> Any:
         """Describes the next message from rank `src` with this `tag`, and leaves it waiting.
@@ -327,7 +324,7 @@ class Communicator:
         """
         if self._session.dropped:
             self._session.close_dropped()
-        return _ALL_REDUCE[self._view, reductions.all_reduce, obj, op, out, check, name, timeout]
+        return ALL_REDUCE[self._view, reductions.all_reduce, obj, op, out, check, name, timeout]
 
     def iall_reduce(
         self,

@@ -190,9 +190,8 @@ cdef class Forecast:
     cdef uint64_t order  # of the receive that made it, as a tensor has its maker's inference mode
 
     cdef inline int prepare(self, uint64_t order) except -1:
-        if self.has_repeated:
-            self.array, self.order = None, order
-            self.array = new_array(&self.view, None)
+        if self.has_repeated and self.array is None:
+            self.array, self.order = new_array(&self.view, None), order
 
     cdef inline object take(self, View* view, uint64_t order):
         """Gives a new array like `view`, and sets `view.data`."""

@@ -34,9 +34,41 @@ cdef class Call:
     cdef inline int leave(self) except -1:
         global this_threads_call
         this_threads_call = NULL
-        while self.afterwards is not None and self.afterwards:
+        if self.afterwards is not None:
+            self.do_afterwards()
+
+    cdef int do_afterwards(self) except -1:
+        while self.afterwards:
             self.afterwards[0]()
             del self.afterwards[0]
+
+
+ctypedef object (*Body)(Call, object, object)
+
+
+cdef object run_guarded(Body body, first, second):
+    """Runs a public call, which any exception undoes."""
+    global this_threads_call
+    if this_threads_call != NULL:
+        raise UsageError(
+            "commlib was called from a signal handler, or a finalizer, that interrupted "
+            "another commlib call. Only close and abort are allowed there. Set a flag, and "
+            "act on it later"
+        )
+    cdef Call call = Call.__new__(Call)
+    this_threads_call = <void*>call
+    try:
+        result = body(call, first, second)
+        PyErr_CheckSignals()
+        call.leave()
+    except BaseException as error:
+        try:
+            call.unwind(error)
+        except BaseException as interrupt:
+            call.unwind(interrupt)
+            raise
+        raise
+    return result
 
 
 @cython.final
@@ -46,34 +78,18 @@ cdef class Guarded:
     It takes its arguments as a subscript, because Python runs signal handlers just after a call
     into C, but not after a subscript. A handler's exception there would lose the result.
     """
+    cdef Body body
     cdef object function
 
     def __init__(self, function):
-        self.function = function
+        self.body, self.function = <Body>call_function, function
 
     def __getitem__(self, tuple arguments not None):
-        global this_threads_call
-        if this_threads_call != NULL:
-            raise UsageError(
-                "commlib was called from a signal handler, or a finalizer, that interrupted "
-                "another commlib call. Only close and abort are allowed there. Set a flag, and "
-                "act on it later"
-            )
-        cdef Call call = Call.__new__(Call)
-        this_threads_call = <void*>call
-        try:
-            result = PyObject_Vectorcall(
-                self.function, PySequence_Fast_ITEMS(arguments), len(arguments), NULL)
-            PyErr_CheckSignals()
-            call.leave()
-        except BaseException as error:
-            try:
-                call.unwind(error)
-            except BaseException as interrupt:
-                call.unwind(interrupt)
-                raise
-            raise
-        return result
+        return run_guarded(self.body, self.function, arguments)
+
+
+cdef object call_function(Call call, function, tuple arguments):
+    return function(*arguments)
 
 
 cdef class Handle:
@@ -154,10 +170,10 @@ cdef class Operation:
         Operation.check_outcome(self)
         return self.deliver(False)
 
-    def wait(self, timeout, /):
+    cpdef wait(self, timeout):
         """Waits as a request does, and gives the same result every time."""
         seconds = self.group.seconds_for(timeout)
-        note_call(self)
+        note_call(running_call(), self)
         if not self.finished and not wait(self.group.engine, self, seconds):
             raise self.group.still_pending(self, seconds)
         Operation.collect(self)
@@ -217,7 +233,7 @@ cdef class Operation:
     cpdef detach(self):
         """Leaves the operation to whichever thread drives the engine, and gives its request."""
         engine, kind = self.group.engine, self.group.request_class
-        cdef Handle request = kind.__new__(kind)
+        request = <Handle>new_instance(<PyTypeObject*>kind, ())
         request._operation = self
         if self.fills_out:
             self.handle = PyWeakref_NewRef(request, None)
@@ -228,10 +244,8 @@ cdef class Operation:
         return request
 
 
-cdef inline Call note_call(Operation operation):
-    call = running_call()
+cdef inline void note_call(Call call, Operation operation) noexcept:
     call.engine, call.what = operation.group.engine, operation.name
-    return call
 
 
 cdef int end_operation(Engine engine, Operation operation, error) except -1:
@@ -305,9 +319,13 @@ cdef class Send(Operation):
     cdef int lane
     cdef bint is_moving
 
-    cpdef int start(self, obj) except -1:
+    def start(self, obj):
+        self.start_in(running_call(), obj)
+
+    cdef int start_in(self, Call call, obj) except -1:
         """Starts a public call's send, and raises if it has failed already."""
-        note_call(self).send = self
+        note_call(call, self)
+        call.send = self
         self.submit(obj, self.group.engine.limit)
         if self.error is not None:
             raise self.error
@@ -397,13 +415,19 @@ cdef class Receive(Operation):
     cdef Py_ssize_t nbytes
     cdef uint64_t order
 
-    cpdef int start(self) except -1:
+    def start(self):
+        self.start_in(running_call())
+
+    cdef int start_in(self, Call call) except -1:
         """Starts a public call's receive."""
-        note_call(self).receive = self
+        note_call(call, self)
+        call.receive = self
         if self.group.trace is not None:
             self.needs_python = True
             self.group.begin_trace(self)
         self.post()
+        if self.state == POSTED:
+            self.prepare()
 
     cpdef int post(self) except -1:
         self.from_any = self.peer is None
@@ -414,10 +438,8 @@ cdef class Receive(Operation):
         return (self.group.engine.anyone if self.from_any else self.peer).forecast
 
     cdef inline int prepare(self) except -1:
-        """Makes the objects that are likely to be needed next, as the caller is about to wait."""
+        """Makes the objects that are likely to be needed next, while no message has come."""
         global blank_send
-        if self.state != POSTED:
-            return 0
         if blank_send is None:
             blank_send = Send.__new__(Send)
         if self.out is None and not self.needs_python:
@@ -657,47 +679,62 @@ cdef class Group:
         return receive
 
     cpdef bint may_use_gpu(self) except -1:
-        if self.has_chosen or ("torch" not in HOST_ONLY and "torch" in IMPORTED):
-            return True
-        return "cupy" in IMPORTED and "cupy" not in HOST_ONLY
+        notice_frameworks()
+        return self.has_chosen or has_gpu_framework
 
-    def send(self, obj, dst, tag, timeout, /):
-        seconds = self.seconds_for(timeout)
-        send = self.make_send("send", dst, tag, True)
-        send.start(obj)
-        if send.state != DONE:
-            send.complete(seconds)
 
-    def isend(self, obj, dst, tag, /):
-        send = self.make_send("isend", dst, tag, False)
-        send.start(obj)
-        return Operation.detach(send)
+# The calls that must be fastest. Each takes its group first, unchecked.
 
-    def recv(self, name, src, tag, out, framework, device, timeout, /):
-        seconds = self.seconds_for(timeout)
-        receive = self.make_receive(name, src, tag, out, framework, device, True)
-        receive.start()
-        receive.prepare()
-        return Operation.complete(receive, seconds)
+cdef Guarded guard(Body body):
+    cdef Guarded guarded = Guarded(None)
+    guarded.body = body
+    return guarded
 
-    def irecv(self, name, src, tag, out, framework, device, /):
-        receive = self.make_receive(name, src, tag, out, framework, device, False)
-        receive.start()
-        receive.advance(not self.engine.threaded)
-        self.check_failure()
-        return Operation.detach(receive)
 
-    def all_reduce(self, otherwise, obj, op, out, check, name, timeout, /):
-        """Reduces a plain tree that has a plan, over messages. Any other goes to `otherwise`."""
-        self.check_usable()
-        cdef bint is_valid = name is None or type(name) is str
-        is_valid &= timeout is None or is_seconds(timeout)
-        reduction = plain_reduction(self, obj, op, out, check, False) if is_valid else None
-        if reduction is None:
-            return otherwise(self, obj, op, out, check, name, timeout)
-        cdef Task task = Task.__new__(Task)
-        task.begin(self, "all_reduce", reduction, True, name)
-        return task.run(self.seconds_for(timeout))
+cdef object call_send(Call call, _, tuple arguments):
+    group, obj, dst, tag, timeout = arguments
+    seconds = (<Group>group).seconds_for(timeout)
+    send = (<Group>group).make_send("send", dst, tag, True)
+    send.start_in(call, obj)
+    if send.state != DONE:
+        send.complete(seconds)
+
+
+cdef object call_isend(Call call, _, tuple arguments):
+    group, obj, dst, tag = arguments
+    send = (<Group>group).make_send("isend", dst, tag, False)
+    send.start_in(call, obj)
+    return Operation.detach(send)
+
+
+cdef object call_recv(Call call, _, tuple arguments):
+    group, name, src, tag, out, framework, device, timeout = arguments
+    seconds = (<Group>group).seconds_for(timeout)
+    receive = (<Group>group).make_receive(name, src, tag, out, framework, device, True)
+    receive.start_in(call)
+    return Operation.complete(receive, seconds)
+
+
+cdef object call_irecv(Call call, _, tuple arguments):
+    group, name, src, tag, out, framework, device = arguments
+    receive = (<Group>group).make_receive(name, src, tag, out, framework, device, False)
+    receive.start_in(call)
+    receive.advance(not receive.group.engine.threaded)
+    receive.group.check_failure()
+    return Operation.detach(receive)
+
+
+cdef object call_wait(Call call, Operation operation, timeout):
+    return Operation.wait(operation, timeout)
+
+
+SEND, ISEND = guard(<Body>call_send), guard(<Body>call_isend)
+RECV, IRECV = guard(<Body>call_recv), guard(<Body>call_irecv)
+
+
+def wait_for(Handle request not None, timeout, /):
+    """Needs no subscript, as a request keeps its result."""
+    return run_guarded(<Body>call_wait, request._operation, timeout)
 
 
 cdef inline int64_t small_number(value) noexcept:

@@ -40,13 +40,13 @@ cdef class Leaf:
 
 @cython.final
 @cython.no_gc
-@cython.freelist(16)
 cdef class Span:
     """An array that is reduced where it lies, and the array for its result."""
     cdef object source_owner, target_owner
     cdef char* source
     cdef char* target
     cdef Py_ssize_t start, nbytes  # `start` counts the bytes of the arrays before it in its run
+    cdef size_t alignment  # that its arithmetic needs
 
 
 @cython.final
@@ -59,7 +59,8 @@ cdef class Encoder:
     cdef bytearray spare
     cdef bint is_header  # leave out the values of arrays and scalars
     cdef bint is_outline  # the tree is from `commlib.trees`, so Python may convert its scalars
-    cdef list payloads, spans
+    cdef list payloads
+    cdef list spans  # to describe a reduction's arrays in, with more added as needed
     cdef dict ties
     cdef Py_ssize_t nodes, arrays, array_bytes, scalar_bytes
 
@@ -192,9 +193,10 @@ cdef class Encoder:
         self.arrays += 1
         self.array_bytes += view.nbytes
         if self.spans is not None:
-            span = Span.__new__(Span)
+            if self.arrays > len(self.spans):
+                self.spans.append(Span.__new__(Span))
+            span = <Span>self.spans[self.arrays - 1]
             span.source_owner, span.source, span.nbytes = obj, view.data, view.nbytes
-            self.spans.append(span)
         elif self.is_header:
             pass
         elif view.nbytes > SMALL:

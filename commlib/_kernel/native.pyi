@@ -362,24 +362,13 @@ class Group:
     def new_receive(
         self, name: str, src: Any, tag: Any, out: Any, framework: Any, device: Any, blocking: bool
     ) -> Receive: ...
-    def send(self, obj: Any, dst: Any, tag: Any, timeout: Any) -> None: ...
-    def isend(self, obj: Any, dst: Any, tag: Any) -> Any: ...
-    def recv(
-        self, name: str, src: Any, tag: Any, out: Any, framework: Any, device: Any, timeout: Any
-    ) -> Any: ...
-    def irecv(
-        self, name: str, src: Any, tag: Any, out: Any, framework: Any, device: Any
-    ) -> Any: ...
-    def all_reduce(
-        self,
-        otherwise: Callable[..., Any],
-        obj: Any,
-        op: Any,
-        out: Any,
-        check: Any,
-        name: Any,
-        timeout: Any,
-    ) -> Any: ...
+
+SEND: Guarded[None]
+ISEND: Guarded[Any]
+RECV: Guarded[Any]
+IRECV: Guarded[Any]
+
+def wait_for(request: Handle, timeout: Any, /) -> Any: ...
 
 # tasks.pxi and reduce.pxi
 
@@ -405,7 +394,12 @@ class Task(Operation):
 @final
 class Agreement:
     def __init__(
-        self, task: Task, signature: Any, note: Bytes | None, letters: Mapping[int, bytes] | None
+        self,
+        task: Task,
+        signature: Any,
+        note: Bytes | None,
+        letters: Mapping[int, bytes] | None,
+        riders: list[Run] | None = None,
     ) -> None: ...
     def rounds(self) -> _Steps[dict[int, bytes]]: ...
     def letters(self) -> dict[int, bytes]: ...
@@ -430,8 +424,8 @@ class Plan:
 @final
 class PlainReduction: ...
 
-def riding_note(runs: list[Run], tail: bytes) -> bytes: ...
-def add_notes(runs: list[Run], notes: dict[int, bytes], size: int) -> None: ...
+ALL_REDUCE: Guarded[Any]
+
 def plain_reduction(
     group: Group, obj: Any, op: Any, out: Any, check: Any, has_natives: bool
 ) -> PlainReduction | None: ...

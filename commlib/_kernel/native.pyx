@@ -15,7 +15,7 @@ from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.exc cimport PyErr_CheckSignals, PyErr_Clear, PyErr_SetFromErrno
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.memoryview cimport PyMemoryView_FromObject, PyMemoryView_GET_BUFFER
-from cpython.object cimport PyObject
+from cpython.object cimport PyObject, PyTypeObject
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from cpython.pythread cimport (
     NOWAIT_LOCK,
@@ -49,7 +49,6 @@ from posix.uio cimport iovec
 from posix.unistd cimport F_TEST, lockf
 
 cdef extern from "Python.h":
-    object PyObject_Vectorcall(object function, PyObject** arguments, size_t count, void* names)
     PyObject** PySequence_Fast_ITEMS(object sequence)
     void Py_SET_SIZE(object sequence, Py_ssize_t size)
     Py_ssize_t Py_REFCNT(PyObject* thing)
@@ -72,8 +71,10 @@ cdef extern from *:
 
     static _Thread_local void* this_threads_call;
     #define raise_pending() (-1)
+    #define new_instance(kind, arguments) (kind)->tp_new(kind, arguments, NULL)
     """
     void* this_threads_call
+    object new_instance(PyTypeObject* kind, tuple arguments)  # `kind.__new__` with no lookup
     int raise_pending() except -1  # has Cython notice the error of a call that it did not check
 
 cdef extern from "numpy/arrayobject.h":

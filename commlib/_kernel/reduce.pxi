@@ -161,7 +161,7 @@ cdef class Run(Content):
             yield [task.send_note(self, task.rank + step) for step in reversed(children)]
 
 
-cdef Py_ssize_t riding_bytes(list runs) except -1:
+cdef Py_ssize_t padded_bytes(list runs) except -1:
     cdef Run run
     cdef Py_ssize_t nbytes = 0
     for run in runs:
@@ -174,37 +174,20 @@ cdef int write_riders(list runs, char* into) except -1:
     cdef Run run
     for run in runs:
         run.piece(0, run.nbytes, READ_SOURCE).apply(into)
-        memset(into + run.nbytes, 0, -run.nbytes & 15)
+        if run.nbytes & 15:
+            memset(into + run.nbytes, 0, -run.nbytes & 15)
         into += run.nbytes + 15 & -16
 
 
-def riding_note(list runs not None, bytes tail not None):
-    """Gives the runs' values, and then `tail`."""
-    nbytes = riding_bytes(runs)
-    note = PyBytes_FromStringAndSize(NULL, nbytes + len(tail))
-    write_riders(runs, PyBytes_AS_STRING(note))
-    copy(PyBytes_AS_STRING(note) + nbytes, tail, len(tail))
-    return note
-
-
-def add_notes(list runs not None, dict by_rank not None, int size):
-    cdef Notes notes = Notes.__new__(Notes, size)
-    cdef bytes note
-    for rank in range(size):
-        note = by_rank.get(rank) or b""
-        copy(notes.add(rank, len(note)), note, len(note))
-    add_in_order(runs, notes, size)
-
-
-cdef int add_in_order(list runs, Notes notes, int size) except -1:
+cdef int add_riders(Agreement agreement) except -1:
     """Reduces every rank's riders into the runs' targets. It works in rank 0's note."""
     cdef Run run
     cdef Py_ssize_t at = 0, nbytes
-    total = notes.find(0, &nbytes)
-    for run in runs:
-        for rank in range(size):
-            note = notes.find(rank, &nbytes)
-            if note == NULL or nbytes < at + (run.nbytes + 15 & -16):
+    total = agreement.find_note(0, &nbytes)
+    for run in agreement.riders:
+        for rank in range(agreement.task.size):
+            note = agreement.find_note(rank, &nbytes)
+            if note == NULL or nbytes < agreement.riding_bytes:
                 raise ProtocolError("a rank's part of a reduction has the wrong length")
             if rank:
                 run.arithmetic.apply(total + at, total + at, note + at, run.nbytes, False)
@@ -225,38 +208,78 @@ cdef class Plan:
 
 @cython.final
 cdef class PlainReduction(Steps):
-    """An all_reduce of a plain tree. It sends what `collectives.Reduce` would, by the same plan."""
+    """An all_reduce of a plain tree. It sends what `collectives.Reduce` would, by the same plan.
+
+    One that has finished serves the next call, and keeps its runs if that has the same plan.
+    """
     cdef Plan plan
     cdef Agreement agreement
     cdef object result
-    cdef list runs, tensors
+    cdef list spans, runs, tensors
     cdef bint agrees, is_native  # the latter if the backend's own collectives do the work
+
+    def __cinit__(self):
+        self.spans, self.agreement = [], Agreement.__new__(Agreement)
+
+    cdef bint prepare(self, Group group, obj, op, out, bint has_natives) except -1:
+        cdef char[512] room
+        cdef Span span
+        encoder = new_encoder(room, sizeof(room), group.engine.limit)
+        encoder.is_header, encoder.spans = True, self.spans
+        encoder.tree(obj, 0)
+        plan = find_plan(group, encoder, op)
+        if plan is None or not (plan.rides or group.piece_bytes or has_natives):
+            return False
+        if plan is not self.plan:
+            del self.spans[encoder.arrays:]
+            self.lay_out(plan)
+        decoder = header_decoder(plan.header)
+        decoder.spans = self.spans
+        self.result = decoder.tree(ABSENT if out is None else out, 0)
+        for span in self.spans:
+            if span.nbytes and (<size_t>span.source | <size_t>span.target) & span.alignment - 1:
+                return False
+            if out is not None and span.source != span.target:
+                if type(out) not in (dict, list, tuple):
+                    decoder.note_extent(span.target, span.nbytes)
+                decoder.note_extent(span.source, span.nbytes)
+        decoder.finish()
+        self.tensors, self.is_native = decoder.tensors, has_natives and not plan.rides
+        return True
+
+    cdef int lay_out(self, Plan plan) except -1:
+        cdef Run run
+        cdef Span span
+        self.plan, self.runs = plan, []
+        for members, arithmetic in plan.runs:
+            run = Run.__new__(Run)
+            run.spans, run.arithmetic = [self.spans[index] for index in <list>members], arithmetic
+            for span in run.spans:
+                span.start, span.alignment = run.nbytes, min(run.arithmetic.itemsize, 8)
+                run.nbytes += span.nbytes
+            self.runs.append(run)
 
     cdef list resume(self, Task task):
         if self.generator is not None:
             return Steps.resume(self, task)
-        plan = self.plan
+        plan, agreement = self.plan, self.agreement
         if task.waiting is not None:
             for operation in task.waiting:
-                task.result_of(<Operation>operation)
+                Task.result_of(task, <Operation>operation)
         elif self.agrees:
-            self.agreement = Agreement.__new__(Agreement)
-            self.agreement.set_up(task, plan.signature, plan.digest)
-            if plan.rides:
-                write_riders(self.runs, self.agreement.add_note(task.rank, riding_bytes(self.runs)))
-        if self.agrees and (waiting := self.agreement.next_round()) is not None:
+            riders = self.runs if plan.rides else None
+            agreement.set_up(task, plan.signature, plan.digest, riders, None)
+        if self.agrees and (waiting := agreement.next_round()) is not None:
             return waiting
-        agreement, self.agreement = self.agreement, None
         if plan.rides and agreement.digest:
-            add_in_order(self.runs, agreement.notes, task.size)
             return None
-        self.generator, task.waiting = self.after(agreement, task), None
+        self.generator, task.waiting = self.after(task), None
         return Steps.resume(self, task)
 
-    def after(self, Agreement agreement, Task task):
+    def after(self, Task task):
         cdef Run run
-        if agreement is not None:
-            yield from agreement.rounds()  # which raises if the ranks differ
+        if self.agrees and not self.agreement.digest:
+            yield from self.plan.signature.explain(task)
         if not self.is_native:
             for run in self.runs:
                 yield from run.reduce(task, None)
@@ -267,6 +290,7 @@ cdef class PlainReduction(Steps):
                 run.piece(0, run.nbytes, WRITE_TARGET).apply(exactly(values, run.nbytes))
 
     cdef object finish(self, bint is_waiter):
+        global spare_reduction
         cdef Arithmetic divide
         cdef Span span
         for at in range(0 if self.is_native else len(self.plan.divisions)):
@@ -275,7 +299,15 @@ cdef class PlainReduction(Steps):
                 divide.apply(
                     span.target, span.target, cnp.PyArray_BYTES(divisor), span.nbytes, True)
         note_changes(self.tensors)
-        return self.result
+        result = self.result
+        self.result = self.tensors = self.agreement.task = None
+        for span in self.spans:
+            span.source_owner = span.target_owner = None
+        spare_reduction = self
+        return result
+
+
+cdef PlainReduction spare_reduction = None
 
 
 cdef Plan find_plan(Group group, Encoder header, op):
@@ -292,39 +324,34 @@ cpdef PlainReduction plain_reduction(Group group, obj, op, out, check, bint has_
 
     `has_natives` says that the group's host collectives are open, and that the task can call them.
     """
-    cdef char[512] room
-    cdef Span span
-    cdef Run run
-    encoder = new_encoder(room, sizeof(room), group.engine.limit)
-    encoder.is_header, encoder.spans = True, []
+    global spare_reduction
+    cdef PlainReduction reduction = spare_reduction
+    spare_reduction = None
+    if reduction is None:
+        reduction = PlainReduction.__new__(PlainReduction)
     try:
-        encoder.tree(obj, 0)
-        plan = find_plan(group, encoder, op)
-        if plan is None or not (plan.rides or group.piece_bytes or has_natives):
+        if not reduction.prepare(group, obj, op, out, has_natives):
             return None
-        decoder = header_decoder(plan.header)
-        decoder.spans = encoder.spans
-        result = decoder.tree(ABSENT if out is None else out, 0)
-        for span in encoder.spans:
-            if out is not None and span.source != span.target:
-                if type(out) not in (dict, list, tuple):
-                    decoder.note_extent(span.target, span.nbytes)
-                decoder.note_extent(span.source, span.nbytes)
-        decoder.finish()
     except Exception as error:
         leave_to_python(error)
         return None
-    cdef PlainReduction reduction = PlainReduction.__new__(PlainReduction)
-    reduction.plan, reduction.result, reduction.tensors = plan, result, decoder.tensors
-    reduction.runs, reduction.agrees = [], plan.rides or check
-    reduction.is_native = has_natives and not plan.rides
-    for members, arithmetic in plan.runs:
-        run = Run.__new__(Run)
-        run.spans, run.arithmetic = [encoder.spans[index] for index in <list>members], arithmetic
-        for span in run.spans:
-            if (<size_t>span.source | <size_t>span.target) % min(run.arithmetic.itemsize, 8):
-                return None
-            span.start = run.nbytes
-            run.nbytes += span.nbytes
-        reduction.runs.append(run)
+    reduction.agrees = reduction.plan.rides or check
     return reduction
+
+
+cdef object call_all_reduce(Call call, _, tuple arguments):
+    """Reduces a plain tree that has a plan, over messages. Any other goes to `otherwise`."""
+    view, otherwise, obj, op, out, check, name, timeout = arguments
+    group = <Group>view
+    group.check_usable()
+    cdef bint is_valid = name is None or type(name) is str
+    is_valid &= timeout is None or is_seconds(timeout)
+    reduction = plain_reduction(group, obj, op, out, check, False) if is_valid else None
+    if reduction is None:
+        return otherwise(group, obj, op, out, check, name, timeout)
+    cdef Task task = Task.__new__(Task)
+    task.begin(group, "all_reduce", reduction, True, name)
+    return Task.run(task, group.seconds_for(timeout))
+
+
+ALL_REDUCE = guard(<Body>call_all_reduce)

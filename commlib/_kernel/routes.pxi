@@ -9,6 +9,8 @@ cdef enum:
     RECORD = 128 << 10  # the longest frame in a ring. It may run on past the end, and never wraps.
     RECORDS_AT = 4096  # a ring's words come first, in groups that share no cache line
     AHEAD = 2 << 10  # bytes that are prefetched at a time
+    READ = 0  # a ring's words
+    WRITTEN = 16
     RINGS = 0  # a bell's words
     SLEEPERS = 16
 
@@ -306,11 +308,13 @@ cdef inline void ring_bell(Region bell) noexcept:
 cdef class Ring(Route):
     """Frames in shared memory, each starting on a cache line.
 
-    The reader polls the next frame's own length, which the writer stores last. So a process that
-    stops in mid-frame has shown nothing of it. The first word counts the bytes that have been read.
+    The reader polls a count of the bytes that are written, which the writer stores last. So a
+    process that stops in mid-frame has shown nothing of it. The count has a line of its own, as
+    polling a frame's line would take that line from the writer between any two of its stores.
     """
     cdef Region going, coming, bell
-    cdef uint64_t written, freed, read
+    cdef uint64_t written, read  # by this rank
+    cdef uint64_t freed, shown  # what the neighbour had read and written, when last asked
     cdef Py_ssize_t last_size, owned  # of the last frame; of the next one's lines
     cdef readonly Neighbour neighbour  # None in a rank's ring to itself
 
@@ -329,46 +333,50 @@ cdef class Ring(Route):
         return region.data + RECORDS_AT + position % RING
 
     cdef char* reserve(self, Py_ssize_t* room) except NULL:
-        if self.written - self.freed > RING - RECORD - LINE:
-            self.freed = load_word(<uint64_t*>self.going.data) & -LINE
+        if self.written - self.freed > RING - RECORD:
+            self.freed = load_word(<uint64_t*>self.going.data + READ) & -LINE
         cdef uint64_t used = self.written - self.freed
-        room[0] = 0 if used >= RING else min(RECORD, RING - <Py_ssize_t>used - LINE)
+        room[0] = 0 if used >= RING else min(RECORD, RING - <Py_ssize_t>used)
         return self.record(self.going, self.written)
 
     cdef int commit(self, Py_ssize_t size) except -1:
-        length = <uint64_t*>self.record(self.going, self.written)
-        self.last_size, self.owned = size + LINE - 1 & -LINE, LINE
+        (<Head*>self.record(self.going, self.written)).length = size
+        self.last_size, self.owned = size + LINE - 1 & -LINE, 0
         self.written += self.last_size
-        (<uint64_t*>self.record(self.going, self.written))[0] = 0
-        store_word(length, size)
+        store_word(<uint64_t*>self.going.data + WRITTEN, self.written)
         if self.bell is None:
             self.engine.talks_to_itself = True
         else:
             ring_bell(self.bell)
 
     cdef inline bint has_frame(self) noexcept:
-        return load_word(<uint64_t*>self.record(self.coming, self.read)) != 0
+        if self.shown == self.read:
+            self.shown = load_word(<uint64_t*>self.coming.data + WRITTEN)
+        return self.shown != self.read
 
     cdef Py_ssize_t peek(self, char** frame, int polls) except -1:
-        cdef uint64_t size
-        cdef Py_ssize_t start
-        frame[0] = self.record(self.coming, self.read)
         for _ in range(4 * polls - 3):
-            size = load_word(<uint64_t*>frame[0])
-            if size:
-                checked_length(size, RECORD)
-                prefetch_to_read(frame[0] + LINE, frame[0] + min(size, AHEAD))
+            if self.owned < self.last_size:
+                self.take_lines()
+            if self.has_frame():
+                frame[0], unread = self.record(self.coming, self.read), self.shown - self.read
+                if unread > RING or unread % LINE:
+                    raise ProtocolError("its ring's count of bytes is not valid")
+                prefetch_to_read(frame[0], frame[0] + min(unread, AHEAD))
+                size = checked_length(load_word(<uint64_t*>frame[0]), min(unread, RECORD))
                 self.read += size + LINE - 1 & -LINE
                 return size
-            # Meanwhile, take the lines of the next outgoing frame from its reader's cache.
-            following, start = self.record(self.going, self.written), self.owned
-            self.owned = min(start + AHEAD, self.last_size + LINE)
-            prefetch_to_write(following + start, following + self.owned)
             relax()
         return 0
 
+    cdef inline void take_lines(self) noexcept:
+        """Takes some lines of the next outgoing frame from its reader's cache, ahead of time."""
+        following, start = self.record(self.going, self.written), self.owned
+        self.owned = min(start + AHEAD, self.last_size)
+        prefetch_to_write(following + start, following + self.owned)
+
     cdef void release(self) noexcept:
-        store_word(<uint64_t*>self.coming.data, self.read)
+        store_word(<uint64_t*>self.coming.data + READ, self.read)
 
     cdef int send_payloads(self, Send send) except -1:
         send.is_moving = True

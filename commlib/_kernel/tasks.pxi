@@ -49,7 +49,9 @@ cdef class Task(Operation):
         self.modes = None if blocking else current_modes()
         self.started = [] if group.engine.isolates else None
         # The peers cannot tell whether an interrupted call will be made again, or skipped.
-        note_call(self).is_critical = True
+        call = running_call()
+        note_call(call, self)
+        call.is_critical = True
         move(&self.state, TRANSFERRING)
         if group.trace is not None:
             group.begin_trace(self)
@@ -63,24 +65,29 @@ cdef class Task(Operation):
             self.started.append(operation)
         return operation
 
-    cpdef Peer peer_at(self, int rank):
+    def peer_at(self, int rank):
+        return self.peer_round(rank)
+
+    cdef Peer peer_round(self, int rank):
         self.group.check_usable()
-        return self.group.peer_at((rank % self.size + self.size) % self.size)
+        if not 0 <= rank < self.size:
+            rank = (rank % self.size + self.size) % self.size
+        return self.group.peer_at(rank)
 
     cdef Send send_note(self, Content content, int dst):
         cdef Send send = Send.__new__(Send)
         send.group, send.name, send.tag = self.group, self.name, self.tag
-        send.peer = self.peer_at(dst)
+        send.peer = self.peer_round(dst)
         send.write(content, VAST)
-        self.noted(send)
+        Task.noted(self, send)
         return send
 
     cdef Receive receive_note(self, int src):
         cdef Receive receive = Receive.__new__(Receive)
         receive.group, receive.name, receive.tag = self.group, self.name, self.tag
-        receive.peer, receive.blocking, receive.takes_note = self.peer_at(src), True, True
+        receive.peer, receive.blocking, receive.takes_note = self.peer_round(src), True, True
         receive.post()
-        self.noted(receive)
+        Task.noted(self, receive)
         return receive
 
     cdef int read_note(self, Content content, Receive receive) except -1:
@@ -122,7 +129,7 @@ cdef class Task(Operation):
         if self.abandoned is not None:
             return engine.failure is None and all([each.finished for each in self.started])
         while self.waiting is not None and self.unfinished < len(self.waiting):
-            operation = self.waiting[self.unfinished]
+            operation = <Operation>self.waiting[self.unfinished]
             if not operation.advance(True):
                 return engine.failure is None and self.obstacle() is not None
             if operation.error is not None:
@@ -139,7 +146,7 @@ cdef class Task(Operation):
     cpdef result_of(self, Operation operation):
         if not operation.finished and (error := self.obstacle()) is not None:
             raise error
-        operation.check_outcome()
+        Operation.check_outcome(operation)
         return operation.deliver(False)
 
     cdef int resume(self) except -1:
@@ -150,7 +157,7 @@ cdef class Task(Operation):
                 raise error
         self.waiting, self.unfinished = self.steps.resume(self), 0
         if self.waiting is None:
-            self.conclude(None, True)
+            Task.conclude(self, None, True)
 
     cpdef int conclude(self, error, bint is_in_step) except -1:
         """Ends the task. If the ranks are not in step, it is not counted, so that none waits."""
@@ -160,10 +167,13 @@ cdef class Task(Operation):
         change(self.group.engine, <Change>end_operation, self, error)
 
     cpdef deliver(self, bint is_waiter):
+        if self.steps is None:  # an interrupt has cut the first delivery short
+            return self.group.check()
+        steps, self.steps = self.steps, None  # which may then serve another task
         if self.modes is None:
-            return self.steps.finish(is_waiter)
+            return steps.finish(is_waiter)
         try:
-            return self.group.within(self.modes, finish_steps, self.steps, is_waiter)
+            return self.group.within(self.modes, finish_steps, steps, is_waiter)
         except BaseException as error:
             if is_interrupt(error):  # finishing cannot be done twice
                 self.group.engine.break_off(self.name, error)
@@ -175,8 +185,8 @@ cdef class Task(Operation):
         if not wait(self.group.engine, self, seconds):
             self.group.time_out(self, seconds)
         try:
-            self.check_outcome()
-            return self.deliver(False)
+            Operation.check_outcome(self)
+            return Task.deliver(self, False)
         except Exception as error:
             if not is_interrupt(error):
                 running_call().in_step = error
@@ -187,75 +197,49 @@ def finish_steps(Steps steps not None, bint is_waiter):
     return steps.finish(is_waiter)
 
 
-cdef bytearray spare_notes = None  # the buffer of the last `Notes`, which saves the next a malloc
-
-
-@cython.final
-@cython.no_gc
-@cython.freelist(4)
-cdef class Notes:
-    """A note from any of the ranks, each on a 16-byte boundary of one buffer."""
-    cdef Encoder store  # starts with the offset and the length of each rank's note
-
-    def __cinit__(self, Py_ssize_t ranks):
-        global spare_notes
-        self.store = new_encoder(NULL, 0, VAST)
-        if spare_notes is not None:
-            self.store.spare, spare_notes = spare_notes, None
-            self.store.start = PyByteArray_AS_STRING(self.store.spare)
-            self.store.room = len(self.store.spare)
-        memset(self.store.take(16 * ranks), 0, 16 * ranks)
-
-    def __dealloc__(self):
-        global spare_notes
-        if self.store is not None and self.store.room <= 512 << 10:
-            spare_notes = self.store.spare
-
-    cdef char* add(self, Py_ssize_t rank, Py_ssize_t nbytes) except NULL:
-        """Gives the place for a rank's note. The other notes may move."""
-        note = self.store.take(nbytes + 15 & -16)
-        entry = <Py_ssize_t*>self.store.start + 2 * rank
-        entry[0], entry[1] = note - self.store.start, nbytes
-        return note
-
-    cdef inline char* find(self, Py_ssize_t rank, Py_ssize_t* nbytes) noexcept:
-        """Gives a rank's note, or NULL."""
-        entry = <Py_ssize_t*>self.store.start + 2 * rank
-        nbytes[0] = entry[1]
-        return self.store.start + entry[0] if entry[0] else NULL
-
-
 @cython.final
 cdef class Agreement(Content):
     """The round that opens every collective: do all ranks mean the same thing?
 
     It is a dissemination barrier, so each rank sends ceil(log2 P) messages whichever collective it
     is in. Ranks can attach a note, which reaches everyone, and letters, which each reach one rank.
+    A note starts with the values of any *riders*: runs that every rank then adds up.
     """
     cdef Task task
     cdef object signature
     cdef bytes digest  # empty once any two ranks are known to differ
-    cdef Notes notes  # once there is any
+    cdef list riders
+    cdef Py_ssize_t riding_bytes
+    cdef Encoder notes  # each rank's offset and length, and then the notes, on 16-byte boundaries
     cdef Receive receive  # of the present round
     cdef list mail  # (source, destination, bytes)
     cdef Py_ssize_t distance, horizon
 
-    def __init__(self, Task task not None, signature, note, letters):
+    def __cinit__(self):
+        self.notes = new_encoder(NULL, 0, VAST)
+
+    def __init__(self, Task task not None, signature, note, letters, list riders=None):
         """With no signature, nothing is compared."""
         digest = b"" if signature is None else signature.digest
-        self.set_up(task, signature, digest)
-        if note is not None:
-            text = bytes(note)
-            copy(self.add_note(task.rank, len(text)), text, len(text))
+        self.set_up(task, signature, digest, riders, None if note is None else bytes(note))
         if letters:
             self.mail = [(task.rank, dst, bytes(letter)) for dst, letter in letters.items()]
 
-    cdef int set_up(self, Task task, signature, bytes digest) except -1:
+    cdef int set_up(self, Task task, signature, bytes digest, list riders, bytes note) except -1:
         engine = task.group.engine
         self.task, self.signature, self.digest, self.distance = task, signature, digest, 1
         if signature is not None and task.label is not None:
             self.digest += b"=" + task.label.encode("utf-8", "surrogatepass")
         self.horizon = engine.gpu_order.horizon() if engine.gpu_in_use else 0
+        self.riders, self.notes.size = riders, 0
+        self.riding_bytes = 0 if riders is None else padded_bytes(riders)
+        if self.riding_bytes or note is not None:
+            length = 0 if note is None else len(note)
+            own = self.add_note(task.rank, self.riding_bytes + length)
+            if self.riding_bytes:
+                write_riders(riders, own)
+            if length:
+                copy(own + self.riding_bytes, note, length)
 
     cdef int write(self, Encoder encoder) except -1:
         cdef Py_ssize_t rank = self.task.rank, size = self.task.size, src, dst, nbytes
@@ -263,9 +247,9 @@ cdef class Agreement(Content):
         encoder.text(BYTES, len(self.digest), self.digest)
         encoder.number(self.horizon)
         # This rank has heard from the `distance` ranks behind it. The peer has the farthest few.
-        for behind in range(0 if self.notes is None else min(self.distance, size - self.distance)):
+        for behind in range(min(self.distance, size - self.distance)):
             src = rank - behind + size * (behind > rank)
-            note = self.notes.find(src, &nbytes)
+            note = self.find_note(src, &nbytes)
             if note != NULL:
                 encoder.number(2 * src)
                 encoder.text(BYTES, nbytes, note)
@@ -280,10 +264,22 @@ cdef class Agreement(Content):
                 self.keep_letter(src, dst, text)
         encoder.array_bytes = encoder.size - HEAD
 
-    cdef inline char* add_note(self, Py_ssize_t src, Py_ssize_t nbytes) except NULL:
-        if self.notes is None:
-            self.notes = Notes.__new__(Notes, self.task.size)
-        return self.notes.add(src, nbytes)
+    cdef char* add_note(self, Py_ssize_t src, Py_ssize_t nbytes) except NULL:
+        """Gives the place for a rank's note. The other notes may move."""
+        if not self.notes.size:
+            memset(self.notes.take(16 * self.task.size), 0, 16 * self.task.size)
+        note = self.notes.take(nbytes + 15 & -16)
+        entry = <Py_ssize_t*>self.notes.start + 2 * src
+        entry[0], entry[1] = note - self.notes.start, nbytes
+        return note
+
+    cdef inline char* find_note(self, Py_ssize_t src, Py_ssize_t* nbytes) noexcept:
+        """Gives a rank's note, or NULL."""
+        if not self.notes.size:
+            return NULL
+        entry = <Py_ssize_t*>self.notes.start + 2 * src
+        nbytes[0] = entry[1]
+        return self.notes.start + entry[0] if entry[0] else NULL
 
     cdef int keep_letter(self, Py_ssize_t src, Py_ssize_t dst, bytes text) except -1:
         if self.mail is None:
@@ -317,6 +313,8 @@ cdef class Agreement(Content):
             self.receive, self.distance = None, 2 * self.distance
         if self.distance >= task.size:
             task.horizon = self.horizon
+            if self.riding_bytes and self.digest:
+                add_riders(self)
             return None
         send = task.send_note(self, task.rank + self.distance)
         self.receive = task.receive_note(task.rank - self.distance)
@@ -330,11 +328,10 @@ cdef class Agreement(Content):
         if self.signature is not None and not self.digest:
             yield from self.signature.explain(self.task)
         notes = {}
-        for rank in range(0 if self.notes is None else self.task.size):
-            note = self.notes.find(rank, &nbytes)
+        for rank in range(self.task.size):
+            note = self.find_note(rank, &nbytes)
             if note != NULL:
-                notes[rank] = note[:nbytes]
-        self.notes = None
+                notes[rank] = note[self.riding_bytes:nbytes]
         return notes
 
     def letters(self):

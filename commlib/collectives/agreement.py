@@ -9,6 +9,7 @@ from itertools import zip_longest
 from typing import Any
 
 from commlib._kernel import Agreement as Agreement
+from commlib._kernel import Run
 from commlib.collectives.task import Steps, Task
 from commlib.errors import CommError, MismatchError, UsageError
 from commlib.protocol import Bytes
@@ -44,8 +45,11 @@ def decoded(decode: Callable[[bytes], Any], data: bytes) -> Any:
         raise unreadable("a collective's message", error) from None
 
 
-def agree(task: Task, signature: Signature, note: Bytes | None = None) -> Steps[Notes]:
-    return Agreement(task, signature, note, None).rounds()
+def agree(
+    task: Task, signature: Signature, note: Bytes | None = None, riders: list[Run] | None = None
+) -> Steps[Notes]:
+    """Gives every rank's note. It also reduces the `riders`, whose values travel with the notes."""
+    return Agreement(task, signature, note, None, riders).rounds()
 
 
 def refuse(task: Task, error: Exception) -> Steps[None]:

@@ -97,7 +97,6 @@ class Plan(kernel.Plan):
         self.rides = (
             bool(runs) and may_ride and ranks * (riding_bytes + _COST_OF_A_RANK) <= _MOST_RIDING
         )
-        self.riding_bytes = riding_bytes * self.rides
         self.runs, self.is_plain = runs, not (is_widened or self.scalars or layout.on_gpu)
 
     def reduce_natively(self, task: Task, runs: list[tuple[Any, Any]]) -> Steps[list[Array]]:

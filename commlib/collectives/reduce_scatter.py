@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from commlib._kernel import Leaf, Run, add_notes, riding_note
+from commlib._kernel import Leaf, Run
 from commlib.arrays.adapter import show
 from commlib.arrays.dtypes import BY_NAME, Array
 from commlib.collectives.agreement import Signature, agree, host_only, refuse
@@ -76,11 +76,11 @@ class ReduceScatter(Reduction):
         on_gpu = self.flat.on_gpu or isinstance(self._destination, GpuDestination)
         if on_gpu and not task.blocking:
             yield from refuse(task, host_only(task))
-        notes = yield from agree(task, self._signature, riding_note(self._riders, b"") or None)
+        yield from agree(task, self._signature, None, self._riders)
         bucket, streams = self._bucket, self.streams
         if self._riders:
-            add_notes(self._riders, notes, task.size)
-        elif isinstance(bucket, HostBucket):
+            return
+        if isinstance(bucket, HostBucket):
             yield from bucket.reduce_scatter(task, self._counts)
         elif isinstance(bucket, GpuBucket):
             link = yield from device_collectives(task)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from commlib._kernel import PlainReduction, Run, add_notes, plain_reduction, riding_note
+from commlib._kernel import PlainReduction, Run, plain_reduction
 from commlib.arrays.dtypes import Array, as_bytes
 from commlib.arrays.memory import allocate, memory_of
 from commlib.arrays.runtime import Event
@@ -31,8 +31,8 @@ from commlib.trees.packing import host_bytes
 from commlib.trees.sharing import crossed
 from commlib.wire.scalars import decode_scalars, encode
 
-# A note is the riders' values, a digest of how `out` overlaps itself, and the rank's numbers. The
-# last two are left out if there is nothing to say.
+# A rank's note is a digest of how `out` overlaps itself, and then the rank's numbers. A rank that
+# has neither to tell sends no note.
 _NO_OVERLAPS = bytes(16)
 
 
@@ -99,7 +99,8 @@ class Reduce(Reduction):
         self._in_place: dict[int, bool] = {}  # for each array that is a bucket of its own
         self._buckets: list[HostBucket | GpuBucket] = []
         self._riders: list[Run] = []
-        self._fill(self._overlaps + numbers if numbers or self._overlaps != _NO_OVERLAPS else b"")
+        self._note = self._overlaps + numbers if numbers or self._overlaps != _NO_OVERLAPS else None
+        self._fill()
         self._detached = call.startswith("i")
         self._events: list[Event] = streams.record() if self._detached else []
 
@@ -138,7 +139,7 @@ class Reduce(Reduction):
         destination, own = self._destination, self._overlaps
         assert destination.out is not None and destination.out.sharing is not None
         ranks = range(self.view.size if self._agrees else 0)
-        if own != _NO_OVERLAPS and all(self._tail(rank).startswith(own) for rank in ranks):
+        if own != _NO_OVERLAPS and all(self._notes.get(r, b"").startswith(own) for r in ranks):
             return
         values: dict[int, Array] = {}
         for (members, method), result in zip(self.plan.buckets, reduced):
@@ -149,12 +150,8 @@ class Reduce(Reduction):
                 values |= destination.fetched([members], [result])
         destination.out.sharing.check(values, f"rank {self.view.rank}: {self._call}: ")
 
-    def _tail(self, rank: int) -> bytes:
-        """Gives what follows the riders in a rank's note."""
-        return bytes(self._notes.get(rank, b"")[self.plan.riding_bytes :])
-
-    def _fill(self, tail: bytes) -> None:
-        """Makes the buckets and the note."""
+    def _fill(self) -> None:
+        """Makes the buckets."""
         for members, method in self.plan.buckets:
             bucket = (
                 self._host_bucket(members) if method is None else self._gpu_bucket(members, method)
@@ -162,7 +159,6 @@ class Reduce(Reduction):
             self._buckets.append(bucket)
             if self.plan.rides and isinstance(bucket, HostBucket):
                 self._riders.append(bucket.rider())
-        self._note = riding_note(self._riders, tail) or None
 
     def _host_bucket(self, members: list[int]) -> HostBucket:
         first = members[0]
@@ -193,12 +189,10 @@ class Reduce(Reduction):
 
     def exchange(self, task: Task) -> Steps[None]:
         if self._agrees:
-            self._notes = yield from agreement.agree(task, self._signature, self._note)
+            self._notes = yield from agreement.agree(task, self._signature, self._note, self._riders)
         if self.layout.gpu_sizes:
             yield from self._reduce_on_gpu(task)
-        if self.plan.rides:
-            add_notes(self._riders, self._notes, task.size)
-        else:
+        if not self.plan.rides:
             flights = []
             for bucket in self._buckets:
                 if isinstance(bucket, HostBucket):
@@ -279,7 +273,7 @@ class Reduce(Reduction):
         numbers: list[Any] = [None] * len(places)
         if places:
             by_rank = [
-                decode_scalars(self._tail(rank)[len(_NO_OVERLAPS) :], len(places))
+                decode_scalars(self._notes.get(rank, b"")[len(_NO_OVERLAPS) :], len(places))
                 for rank in range(self.view.size)
             ]
             for (_, index), values in zip(places, zip(*by_rank)):

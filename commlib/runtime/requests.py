@@ -6,7 +6,7 @@ from collections.abc import Coroutine, Generator, Iterable
 from time import monotonic
 from typing import Any
 
-from commlib._kernel import Guarded, Handle, Operation, State
+from commlib._kernel import Handle, Operation, State, wait_for
 from commlib.eager import eager
 from commlib.errors import UsageError
 from commlib.runtime.guard import guarded
@@ -15,12 +15,11 @@ from commlib.runtime.tasks import Condition
 
 _SHORT_LIST = 64
 _MOST_SCANS, _MOST_QUIET_SCANS = 24, 8
-_WAIT = Guarded(Operation.wait)
 
 
 @eager
 class Request(Handle):
-    """A send, receive or reduction in progress, from `isend`, `irecv` or `iall_reduce`.
+    """A send, receive or collective in progress, from a call such as `isend` or `iall_reduce`.
 
     The operation completes even if the program drops the request. asyncio can await a request.
     """
@@ -34,7 +33,7 @@ class Request(Handle):
         Raises the operation's error if it has failed. Raises `CommTimeout` after `timeout` seconds,
         and the request then stays pending. `wait` may be called again in any case.
         """
-        return _WAIT[self._operation, timeout]
+        return wait_for(self, timeout)
 
     def finish(self, timeout: float | None = None) -> Any:
         """Waits as the blocking call would, and returns what `wait` returns.

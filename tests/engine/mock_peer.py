@@ -16,7 +16,7 @@ HEAD = struct.Struct("<QBBHIQQ")  # length, kind, flags, lanes, credit, group, t
 MESSAGE, NOTE, CONTROL, LONG, PIECE, CREDIT, ASK, LOAN, PULL, SEAL = range(1, 11)
 TAKEN, WANTED, ATTACHED, SWITCH = range(11, 15)
 FRAME_LANE, HELLO_LANE, PULL_LANE = range(3)
-RECORDS_AT, RING = 4096, 384 << 10
+WRITTEN_AT, RECORDS_AT, RING = 128, 4096, 384 << 10
 
 LIMIT = 1 << 20
 PAYLOAD = np.random.default_rng(0).bytes(2 * LIMIT)
@@ -68,7 +68,7 @@ class MockPeer:
         at = RECORDS_AT + self.written % RING
         self.coming[at : at + len(frame)] = frame
         self.written += -(-len(frame) // 64) * 64
-        struct.pack_into("<Q", self.coming, RECORDS_AT + self.written % RING, 0)
+        struct.pack_into("<Q", self.coming, WRITTEN_AT, self.written)
 
     def post(self, out=None, needs_python=False):
         receive = Receive(self.group, "recv", self.peer, 0, False)

@@ -125,6 +125,9 @@ def test_no_state_of_a_peers_ring_crashes_a_rank_or_gets_past_out(process):
                 claims = [rng.choice([1, 2, 3, 0xFFFF]), 1, 0, address + 4096, address + 4096]
                 claims[rng.randrange(5)] = rng.choice(words)
                 struct.pack_into("<5Q", mock.going, 256, *claims)
+            case 7 if rng.random() < 0.3:  # how far the peer has written
+                count = rng.choice([*words, mock.written + 64, max(mock.written - 64, 0)])
+                struct.pack_into("<Q", mock.coming, wire.WRITTEN_AT, count)
             case 6 if engine.failure is None:
                 message = rng.choice([sent, sent[:60_000], bytes(150_000)])
                 Send(mock.group, "send", mock.peer, 0, False).submit(message, wire.LIMIT)
