@@ -280,13 +280,15 @@ cdef class Packed(Content):
     def frame(self):
         """Gives the frame, and the host payloads that follow it."""
         encoder = new_encoder(NULL, 0, VAST)
-        write_message(encoder, self, 0, 0)
+        write_message(encoder, self, False, 0, 0)
         return encoder.spare, encoder.payloads or []
 
 
-cdef inline int write_message(Encoder encoder, content, uint64_t group, uint64_t tag) except -1:
+cdef inline int write_message(
+    Encoder encoder, content, bint is_tree, uint64_t group, uint64_t tag
+) except -1:
     """Writes a frame, but for its length. If it has outgrown its buffer, it is in `spare`."""
-    cdef bint is_tree = not isinstance(content, Content), is_packed = isinstance(content, Packed)
+    cdef bint is_packed = not is_tree and isinstance(content, Packed)
     kind = MESSAGE if is_tree or is_packed else NOTE
     (<Head*>encoder.take(HEAD))[0] = Head(0, kind, 0, 0, 0, group, tag)
     if is_tree:
@@ -337,7 +339,7 @@ cdef class Send(Operation):
         if not isinstance(obj, Content):
             try:
                 if self.group.trace is None:
-                    return self.write(obj, limit)
+                    return self.write(obj, True, limit)
             except NotPlain:
                 pass
             obj = self.group.pack(self, obj, limit)
@@ -345,9 +347,9 @@ cdef class Send(Operation):
             self.staged = obj
             change(self.group.engine, <Change>submit, self, None)
         else:
-            self.write(obj, VAST)
+            self.write(obj, False, VAST)
 
-    cdef int write(self, content, Py_ssize_t limit) except -1:
+    cdef int write(self, content, bint is_tree, Py_ssize_t limit) except -1:
         """Writes the frame straight into its route, if the send can start now."""
         cdef Py_ssize_t room = 0
         cdef char* frame = NULL
@@ -359,13 +361,13 @@ cdef class Send(Operation):
             if may_start and peer.state == OPEN and not peer.unsent:
                 frame = peer.going.reserve(&room)
             encoder = new_encoder(frame, room, limit)
-            self.encode(encoder, content)
+            self.encode(encoder, content, is_tree)
             change(engine, <Change>submit, self, encoder)
         finally:
             leave(engine)
 
-    cdef inline int encode(self, Encoder encoder, content) except -1:
-        write_message(encoder, content, self.group.id, self.tag)
+    cdef inline int encode(self, Encoder encoder, content, bint is_tree) except -1:
+        write_message(encoder, content, is_tree, self.group.id, self.tag)
         self.frame, self.payloads = encoder.spare, encoder.payloads
         self.nbytes = encoder.array_bytes
         if self.is_paced:
@@ -394,7 +396,7 @@ cdef Send blank_send = None
 cdef int send_staged(Engine engine, Send send, _) except -1:
     """Lets a queued send go, whose arrays have now come from the GPU."""
     if send.staged is not None and send.state == QUEUED:
-        send.encode(new_encoder(NULL, 0, VAST), send.staged)
+        send.encode(new_encoder(NULL, 0, VAST), send.staged, False)
         send.staged = None
         engine.deferred.pop(send, None)
         advance_flow(engine, send.peer, send.peer.flow_of(send.tag))

@@ -10,8 +10,10 @@ cdef enum Node:
 
 cdef enum:
     SMALL = 64 << 10  # an array up to this size travels in the frame; a larger one is a payload
+    PADDED = 8 << 10  # from this size, the values in a frame lie between two gaps
     MAX_DEPTH = 100
     MAX_NODES = 2000000
+    LINE = 64
     TORCH = 1  # an array's place is its framework's code, with these two bits
     ON_GPU = 4
     ON_LINK = 8
@@ -95,7 +97,7 @@ cdef class Encoder:
         at[0] = kind
         write_number(at + 1, number)
 
-    cdef int text(self, Node kind, Py_ssize_t length, const char* data) except -1:
+    cdef inline int text(self, Node kind, Py_ssize_t length, const char* data) except -1:
         at = self.take(1 + width_of(length) + length)
         at[0] = kind
         memcpy(write_number(at + 1, length), data, length)
@@ -111,10 +113,7 @@ cdef class Encoder:
         if type(obj) is cnp.ndarray:
             self.array(obj, depth)
         elif type(obj) is dict:
-            self.branch(DICT, len(<dict>obj), depth)
-            for key, value in (<dict>obj).items():
-                self.key(key, depth)
-                self.tree(value, depth + 1)
+            self.mapping(<dict>obj, depth)
         elif type(obj) is list or type(obj) is tuple:
             count = len(obj)
             self.branch(LIST if type(obj) is list else TUPLE, count, depth)
@@ -122,6 +121,21 @@ cdef class Encoder:
                 self.tree(obj[index], depth + 1)
         elif not self.value(obj):
             self.array(obj, depth)
+
+    cdef inline int mapping(self, dict items, int depth) except -1:
+        cdef Py_ssize_t count = len(items), place = 0
+        cdef PyObject* key
+        cdef PyObject* item
+        self.branch(DICT, count, depth)
+        for _ in range(count):
+            if not PyDict_Next(items, &place, &key, &item):
+                break
+            value = <object>item
+            self.key(<object>key, depth)
+            self.tree(value, depth + 1)
+            count -= 1
+        if count or PyDict_Next(items, &place, NULL, NULL):
+            raise RuntimeError("dictionary changed size during iteration")
 
     cdef inline bint value(self, obj) except -1:
         """Writes a scalar leaf, for which a header has only a None. False if it is no scalar."""
@@ -135,7 +149,9 @@ cdef class Encoder:
         return True
 
     cdef inline int key(self, key, int depth) except -1:
-        if type(key) is tuple and depth < MAX_DEPTH:
+        if type(key) is str and PyUnicode_IS_ASCII(key):
+            self.text(STR, PyUnicode_GET_LENGTH(key), <char*>PyUnicode_DATA(key))
+        elif type(key) is tuple and depth < MAX_DEPTH:
             self.tuple_key(key, depth + 1)
         elif not self.scalar(key):
             raise NotPlain
@@ -202,7 +218,19 @@ cdef class Encoder:
         elif view.nbytes > SMALL:
             self.add_payload(window(view.data, view.nbytes, obj, view.is_writable))
         else:
-            copy(self.take(view.nbytes), view.data, view.nbytes)
+            self.values(view.data, view.nbytes)
+
+    cdef inline int values(self, char* data, Py_ssize_t nbytes) except -1:
+        copy(self.take(nbytes) if nbytes < PADDED else self.padded(data, nbytes), data, nbytes)
+
+    cdef char* padded(self, char* data, Py_ssize_t nbytes) except NULL:
+        """Places values as they lie in their cache lines, as a long copy is then faster."""
+        at = self.take(nbytes + LINE)
+        memset(at, 0, LINE)
+        memset(at + nbytes, 0, LINE)
+        gap = data - at - 1 & LINE - 1 if self.spare is None else 0
+        at[0] = gap
+        return at + 1 + gap
 
     cdef int add_payload(self, memory) except -1:
         if self.payloads is None:
@@ -264,7 +292,7 @@ cdef class Encoder:
         elif leaf.nbytes > SMALL:
             self.add_payload(window(exactly(leaf.data, leaf.nbytes), leaf.nbytes, leaf, False))
         else:
-            copy(self.take(leaf.nbytes), exactly(leaf.data, leaf.nbytes), leaf.nbytes)
+            self.values(exactly(leaf.data, leaf.nbytes), leaf.nbytes)
 
 
 cdef inline Py_ssize_t width_of(uint64_t number) noexcept:
@@ -305,7 +333,7 @@ cdef class Decoder:
     cdef list spans, tensors  # the arrays of a reduction; the tensors of `out` that were filled
     cdef dict large  # the arrays that a tie may name
     cdef Encoder extents  # of `out`'s arrays
-    cdef Py_ssize_t nodes, arrays, payloads, array_bytes
+    cdef Py_ssize_t nodes, keys, arrays, payloads, array_bytes
     cdef list leaves, scalars, classes  # what `describe` has found
     cdef bint direct, may_import
 
@@ -315,6 +343,12 @@ cdef class Decoder:
         start = self.at
         self.at += nbytes
         return start
+
+    cdef inline char* values(self, Py_ssize_t nbytes) except NULL:
+        if nbytes < PADDED:
+            return self.take(nbytes)
+        at = self.take(nbytes + LINE)
+        return at + 1 + (at[0] & LINE - 1)
 
     cdef inline int byte(self) except -1:
         return <uint8_t>self.take(1)[0]
@@ -367,7 +401,8 @@ cdef class Decoder:
         if kind != STR:
             return self.other_key(kind, depth)
         length = self.number()
-        return key_text(self.take(length), length)
+        self.keys += 1
+        return key_text(self.take(length), length, self.keys)
 
     cdef object other_key(self, int kind, int depth):
         if kind != TUPLE or depth >= MAX_DEPTH:
@@ -428,7 +463,6 @@ cdef class Decoder:
         return self.scalar(kind)
 
     cdef object container(self, int kind, out, int depth):
-        cdef dict items
         if kind == TIE and out is ABSENT and self.large is not None:
             return self.large[self.number()]
         if kind > DICT:
@@ -440,19 +474,26 @@ cdef class Decoder:
                 raise NotPlain
         if kind != DICT:
             return self.sequence(kind == TUPLE, count, out, depth + 1)
-        items = {} if out is ABSENT else out
-        for _ in range(count):
-            key = self.key(depth)
-            if out is ABSENT:
-                items[key] = self.tree(out, depth + 1)
-                continue
-            old = items[key]
-            new = self.tree(old, depth + 1)
-            if new is not old and not self.is_dry:
-                items[key] = new
+        items = self.new_dict(count, depth) if out is ABSENT else self.fill_dict(out, depth)
         if len(items) != count:
             raise NotPlain
         return items
+
+    cdef inline dict new_dict(self, Py_ssize_t count, int depth):
+        items = {}
+        for _ in range(count):
+            key = self.key(depth)
+            items[key] = self.tree(ABSENT, depth + 1)
+        return items
+
+    cdef dict fill_dict(self, dict out, int depth):
+        for _ in range(len(out)):
+            key = self.key(depth)
+            old = out[key]
+            new = self.tree(old, depth + 1)
+            if new is not old and not self.is_dry:
+                out[key] = new
+        return out
 
     cdef object sequence(self, bint is_tuple, Py_ssize_t count, out, int depth):
         if out is ABSENT:
@@ -477,7 +518,7 @@ cdef class Decoder:
             raise NotPlain
         self.shape(&sent, ITEMSIZES[sent.dtype])
         cdef bint is_payload = sent.nbytes > SMALL and not self.is_header
-        values = NULL if is_payload or self.is_header else self.take(sent.nbytes)
+        values = NULL if is_payload or self.is_header else self.values(sent.nbytes)
         if out is ABSENT:
             array = self.fresh(&sent, is_payload)
             own = sent
@@ -597,7 +638,7 @@ cdef class Decoder:
         elif view.nbytes > SMALL:
             self.payload(view.nbytes)
         else:
-            leaf.offset = self.take(view.nbytes) - self.start
+            leaf.offset = self.values(view.nbytes) - self.start
         return leaf
 
     cdef tuple description(self, bint may_import):
@@ -618,13 +659,11 @@ cdef bint is_scalar(value) except -1:
 cdef list RECENT_KEYS = [""] * 1024  # all in ASCII
 
 
-cdef object key_text(char* data, Py_ssize_t length):
-    """Decodes a key. Keys recur, and one that is kept needs no memory and has its hash ready."""
-    cdef size_t place = 0
-    if length > 128:
+cdef inline object key_text(char* data, Py_ssize_t length, size_t number):
+    """Decodes a message's key of this number. One that recurs needs no memory, nor a new hash."""
+    if not 0 < length <= 128:
         return PyUnicode_DecodeUTF8(data, length, NULL)
-    for at in range(length):
-        place = 33 * place + <uint8_t>data[at]
+    place = number + 131 * length + 37 * <uint8_t>data[length - 1]
     text = <object>PySequence_Fast_ITEMS(RECENT_KEYS)[place % 1024]
     if PyUnicode_GET_LENGTH(text) != length or memcmp(PyUnicode_DATA(text), data, length):
         text = PyUnicode_DecodeUTF8(data, length, NULL)

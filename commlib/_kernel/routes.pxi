@@ -4,7 +4,6 @@
 cdef enum:
     FRAME_BYTES = 256 << 10  # the longest frame on a backend
     MAX_TRANSFER = 1 << 30
-    LINE = 64
     RING = 384 << 10
     RECORD = 128 << 10  # the longest frame in a ring. It may run on past the end, and never wraps.
     RECORDS_AT = 4096  # a ring's words come first, in groups that share no cache line

@@ -78,7 +78,7 @@ cdef class Task(Operation):
         cdef Send send = Send.__new__(Send)
         send.group, send.name, send.tag = self.group, self.name, self.tag
         send.peer = self.peer_round(dst)
-        send.write(content, VAST)
+        send.write(content, False, VAST)
         Task.noted(self, send)
         return send
 
