@@ -222,17 +222,37 @@ cdef tuple shape_of(View* view):
     return tuple([view.shape[dim] for dim in range(view.ndim)])
 
 
-cdef object window(char* data, cnp.npy_intp nbytes, owner, bint is_writable):
+@cython.final
+@cython.no_gc
+@cython.freelist(16)
+cdef class Bytes:
+    """Some bytes of an owner, which this keeps alive."""
+    cdef object owner
+    cdef char* data
+    cdef Py_ssize_t nbytes
+    cdef bint is_writable
+
+    def __getbuffer__(self, Py_buffer* view, int flags):
+        PyBuffer_FillInfo(view, self, self.data, self.nbytes, not self.is_writable, flags)
+        Py_DECREF(None)  # which Cython had made the buffer's object
+
+
+cdef inline Bytes bytes_at(char* data, Py_ssize_t nbytes, owner, bint is_writable):
+    cdef Bytes made = Bytes.__new__(Bytes)
+    made.owner, made.data, made.nbytes, made.is_writable = owner, data, nbytes, is_writable
+    return made
+
+
+cdef object window(char* data, Py_ssize_t nbytes, owner, bint is_writable):
     """Gives a memoryview of these bytes, which keeps `owner` alive."""
-    cdef cnp.ndarray flat = cnp.PyArray_SimpleNewFromData(1, &nbytes, cnp.NPY_UINT8, data)
-    cnp.set_array_base(flat, owner)
-    if not is_writable:
-        cnp.PyArray_CLEARFLAGS(flat, cnp.NPY_ARRAY_WRITEABLE)
-    return PyMemoryView_FromObject(flat)
+    return PyMemoryView_FromObject(bytes_at(data, nbytes, owner, is_writable))
 
 
 cdef char* start_of(buffer, Py_ssize_t* nbytes) except? NULL:
     """Finds the bytes of a contiguous array, a memoryview of bytes, or a string of bytes."""
+    if type(buffer) is Bytes:
+        nbytes[0] = (<Bytes>buffer).nbytes
+        return (<Bytes>buffer).data
     if type(buffer) is memoryview:
         found = PyMemoryView_GET_BUFFER(buffer)
         if found.ndim == 1 and found.strides[0] == found.itemsize:

@@ -281,7 +281,7 @@ cdef class Packed(Content):
         """Gives the frame, and the host payloads that follow it."""
         encoder = new_encoder(NULL, 0, VAST)
         write_message(encoder, self, False, 0, 0)
-        return encoder.spare, encoder.payloads or []
+        return encoder.spare, [memoryview(each) for each in encoder.payloads or ()]
 
 
 cdef inline int write_message(
@@ -474,7 +474,7 @@ cdef class Receive(Operation):
         if self.takes_note:
             self.nbytes = message.length - HEAD
             return True
-        if self.needs_python or message.gpu_sizes:
+        if self.needs_python or message.gpu_count:
             return False
         try:
             decoder = message.decoder()

@@ -19,6 +19,9 @@ cdef enum:
     ON_LINK = 8
     SPELLED_OUT = 255  # in place of a dtype's code: its name follows
 
+cdef packed struct Word:  # at any place in a frame
+    int64_t value
+
 cdef Py_ssize_t VAST = <Py_ssize_t>1 << 62  # no array and no message has this many bytes
 cdef object ABSENT = object()  # no `out`, where None is a leaf like any other
 
@@ -216,7 +219,7 @@ cdef class Encoder:
         elif self.is_header:
             pass
         elif view.nbytes > SMALL:
-            self.add_payload(window(view.data, view.nbytes, obj, view.is_writable))
+            self.add_payload(bytes_at(view.data, view.nbytes, obj, view.is_writable))
         else:
             self.values(view.data, view.nbytes)
 
@@ -290,7 +293,7 @@ cdef class Encoder:
         if self.is_header or on_link or not leaf.nbytes:
             pass
         elif leaf.nbytes > SMALL:
-            self.add_payload(window(exactly(leaf.data, leaf.nbytes), leaf.nbytes, leaf, False))
+            self.add_payload(bytes_at(exactly(leaf.data, leaf.nbytes), leaf.nbytes, leaf, False))
         else:
             self.values(exactly(leaf.data, leaf.nbytes), leaf.nbytes)
 
@@ -324,7 +327,8 @@ cdef class Decoder:
     cdef char* end
     cdef bint is_header  # the values of arrays are absent
     cdef bint is_dry  # compare the tree with `out`, and leave that alone
-    cdef list sizes  # of the message's host payloads
+    cdef Word* sizes  # of the message's host payloads
+    cdef Py_ssize_t count_of_sizes
     cdef list buffers  # where those land, as far as that is settled
     cdef bint may_lend  # whether a payload may land straight in `out`
     cdef object modes  # torch's settings where the receive began, if that was not here
@@ -427,14 +431,13 @@ cdef class Decoder:
 
     cdef Py_ssize_t payload(self, Py_ssize_t nbytes) except -1:
         """Gives the number of the next host payload, which must have this size."""
-        sizes = self.sizes
-        if sizes is None or self.payloads == len(sizes) or sizes[self.payloads] != nbytes:
+        if self.payloads == self.count_of_sizes or self.sizes[self.payloads].value != nbytes:
             raise ProtocolError("a frame's payloads do not match its header")
         self.payloads += 1
         return self.payloads - 1
 
     cdef int finish(self) except -1:
-        if self.at != self.end or self.payloads != (0 if self.sizes is None else len(self.sizes)):
+        if self.at != self.end or self.payloads != self.count_of_sizes:
             raise ProtocolError("a frame's bytes do not match its header")
         if self.has_overlap():
             raise NotPlain
@@ -548,9 +551,7 @@ cdef class Decoder:
                 raise NotPlain
             self.modes = None
         if view.nbytes <= SMALL:
-            if self.arrays == 1 and self.forecast is not None:
-                return self.forecast.take(view, self.order)
-            return new_array(view, None)
+            return self.unpooled(view)
         number = self.payload(view.nbytes) if is_payload else -1
         is_parked = is_payload and number < len(self.buffers)
         if is_parked:
@@ -558,13 +559,18 @@ cdef class Decoder:
         elif view.is_tensor:
             buffer = new_buffer(view.nbytes)
         elif view.nbytes < POOLED:
-            buffer = new_array(view, None)
+            buffer = self.unpooled(view)
         else:
             buffer = allocate(shape_of(view), numpy_dtype(view.dtype))
         if is_payload and not is_parked:
             self.buffers.append(buffer)
         view.data = exactly(buffer, view.nbytes)
         return new_array(view, buffer) if is_parked or view.is_tensor else buffer
+
+    cdef inline object unpooled(self, View* view):
+        if self.arrays == 1 and self.forecast is not None:
+            return self.forecast.take(view, self.order)
+        return new_array(view, None)
 
     cdef int fill(self, out, View* view, bint is_payload, int depth) except -1:
         """Notes an array of `out`. It finds the array's payload a buffer, or copies it from one."""

@@ -30,7 +30,8 @@ cdef inline uint64_t back(uint64_t chunks) noexcept:
 
 
 cdef inline Py_ssize_t chunk_bytes(Py_ssize_t nbytes) noexcept:
-    return max(min(nbytes // 2 + 4095 & -4096, 4 << 20), 48 << 10, nbytes // 0x8000)
+    """Gives a little over half, as the receiver starts sooner, and its calls cost less."""
+    return max(min(nbytes // 2 + (8 << 10) & -4096, 4 << 20), nbytes // 0x8000)
 
 
 @cython.final
@@ -93,8 +94,8 @@ cdef bint has_gone(Ring ring) noexcept:
 cdef int copy_in(Ring ring) except -1:
     """Moves the first incoming message on by at most one chunk."""
     cdef Message message = ring.incoming[0]
-    cdef Py_ssize_t nbytes = message.host_sizes[message.index], start
-    cdef uint64_t source = message.addresses[message.index], chunks
+    cdef Py_ssize_t nbytes = message.sizes[message.index].value, start
+    cdef uint64_t source = message.sizes[message.host_count + message.index].value, chunks
     target, neighbour = exactly(message.buffers[message.index], nbytes), ring.neighbour
     if neighbour is None:
         values = exactly((<Send>ring.peer.sending[message.serial]).payloads[message.index], nbytes)
@@ -133,7 +134,7 @@ cdef int end_copy(Ring ring, Message message, bint is_whole) except -1:
         del ring.incoming[0]
         message.transfers = []  # which says that pieces are due
         signal(ring.engine, ring.peer, WANTED, message.serial, message.index)
-    elif message.index == len(message.host_sizes):
+    elif message.index == message.host_count:
         drop_first(ring.incoming)
         signal(ring.engine, ring.peer, TAKEN, message.serial)
         part_received(ring.engine, message)
@@ -212,7 +213,7 @@ cdef int stream_in(
     cdef Message message = peer.receiving.get(serial)
     if message is None or not message.route.is_shared or message.transfers is None:
         raise ProtocolError("it sent a piece of a payload that nobody had asked for")
-    cdef Py_ssize_t nbytes = message.host_sizes[message.index]
+    cdef Py_ssize_t nbytes = message.sizes[message.index].value
     if size > nbytes - message.offset:
         raise ProtocolError("it sent too long a piece of a payload")
     copy(exactly(message.buffers[message.index], nbytes) + message.offset, data, size)
@@ -220,7 +221,7 @@ cdef int stream_in(
     message.offset += size
     if message.offset == nbytes:
         message.index, message.offset = message.index + 1, 0
-        if message.index == len(message.host_sizes):
+        if message.index == message.host_count:
             message.transfers = None
             part_received(engine, message)
 

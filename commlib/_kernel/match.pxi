@@ -220,7 +220,8 @@ cdef class Message:
     cdef bint is_credited, is_admitted
 
     cdef readonly uint64_t serial, stamp
-    cdef readonly list host_sizes, gpu_sizes
+    cdef Py_ssize_t host_count, gpu_count  # of payloads
+    cdef Word* sizes  # the host payloads', then their addresses, and then the GPU payloads'
     cdef readonly int parts  # host and GPU payloads, as far as they are still to come
     cdef readonly list buffers  # for the host payloads, once they are on their way
     cdef readonly object room  # the GPU's memory and slot, and whatever keeps `out` alive
@@ -229,9 +230,18 @@ cdef class Message:
     cdef double arrived
     cdef readonly Route route
     cdef Py_ssize_t payload_bytes, index, offset
-    cdef list addresses, transfers
+    cdef list transfers
     cdef int lane
     cdef bint is_paced, is_sealed
+    cdef bint is_declined  # its host payloads will never come
+
+    @property
+    def host_sizes(self):
+        return [self.sizes[at].value for at in range(0 if self.is_declined else self.host_count)]
+
+    @property
+    def gpu_sizes(self):
+        return [self.sizes[2 * self.host_count + at].value for at in range(self.gpu_count)]
 
     cpdef Py_ssize_t size(self):
         """Gives what it costs of `max_buffered_bytes`."""
@@ -248,7 +258,7 @@ cdef class Message:
         if self.is_note:
             raise ProtocolError("it sent a collective's bytes where a message's header was due")
         decoder = new_decoder(self.data, HEAD, self.tree_end)
-        decoder.sizes = self.host_sizes
+        decoder.sizes, decoder.count_of_sizes = self.sizes, self.host_count
         return decoder
 
     def describe(self, bint may_import=True):
@@ -263,6 +273,7 @@ cdef inline Message new_message(Head* head, char* data, Py_ssize_t length, frame
     message.data, message.frame, message.may_park = data, frame, True
     message.length = message.tree_end = length
     if head.flags & HAS_PAYLOADS:
+        message.keep()  # it will outlive its route's loan, and no neighbour may change its sizes
         read_payloads(message, head)
     return message
 

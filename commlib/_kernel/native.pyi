@@ -104,8 +104,8 @@ class Message:
     receive: Receive | None
     serial: int
     stamp: int
-    host_sizes: list[int] | None
-    gpu_sizes: list[int] | None
+    host_sizes: list[int]
+    gpu_sizes: list[int]
     parts: int
     buffers: list[Any] | None
     room: Any

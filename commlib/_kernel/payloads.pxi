@@ -15,9 +15,6 @@ cdef enum:
 cdef packed struct Trailer:  # ends a frame, after the payloads' sizes and addresses
     uint64_t serial, stamp, lane, host, gpu
 
-cdef packed struct Word:
-    uint64_t value
-
 
 cdef int write_payloads(Encoder encoder, gpu_sizes) except -1:
     """Ends a frame with the list of its payloads, if it has any."""
@@ -36,7 +33,6 @@ cdef int write_payloads(Encoder encoder, gpu_sizes) except -1:
 
 cdef int read_payloads(Message message, Head* head) except -1:
     cdef Py_ssize_t words = (message.length - HEAD - <Py_ssize_t>sizeof(Trailer)) // 8
-    cdef uint64_t size
     if message.length < HEAD + <Py_ssize_t>sizeof(Trailer) or message.is_note:
         raise ProtocolError("a frame lacks its list of payloads")
     cdef Trailer trailer = (<Trailer*>(message.data + message.length))[-1]
@@ -48,17 +44,13 @@ cdef int read_payloads(Message message, Head* head) except -1:
     message.tree_end -= sizeof(Trailer) + 8 * (2 * trailer.host + trailer.gpu)
     message.serial, message.stamp, message.lane = trailer.serial, trailer.stamp, trailer.lane
     message.parts, message.is_paced = (trailer.host > 0) + (trailer.gpu > 0), head.flags & PACED
-    listed = <Word*>(message.data + message.tree_end)
-    message.host_sizes, message.gpu_sizes, message.addresses = [], [], []
-    for at in range(2 * trailer.host + trailer.gpu):
-        size = listed[at].value
-        if trailer.host <= at < 2 * trailer.host:
-            message.addresses.append(size)
-            continue
-        if not 0 < size < <uint64_t>(VAST - message.payload_bytes):
+    message.sizes = <Word*>(message.data + message.tree_end)
+    message.host_count, message.gpu_count = trailer.host, trailer.gpu
+    for at in range(message.host_count + message.gpu_count):
+        size = message.sizes[at if at < message.host_count else at + message.host_count].value
+        if not 0 < size < VAST - message.payload_bytes:
             raise ProtocolError("a payload's size is not valid")
         message.payload_bytes += size
-        (message.host_sizes if at < trailer.host else message.gpu_sizes).append(size)
 
 
 # The sender's side.
@@ -184,7 +176,7 @@ cdef int await_payloads(Engine engine, Message message) except -1:
 cdef int take_payloads(Engine engine, Message message, list buffers, room) except -1:
     peer = message.peer
     message.buffers, message.room, peer.moved_at = buffers or [], room, engine.now()
-    if not message.host_sizes:
+    if message.is_declined or not message.host_count:
         pass
     elif message.lane != PULL_LANE or peer.state == OPEN:
         message.route.receive_payloads(message)
@@ -192,7 +184,7 @@ cdef int take_payloads(Engine engine, Message message, list buffers, room) excep
         part_received(engine, message)  # the ranks are parting, so these will never be sent
     else:
         raise ProtocolError("it closed before it had sent a message's payloads")
-    if not message.gpu_sizes:
+    if not message.gpu_count:
         pass
     elif room.slot is None or peer.state != OPEN or engine.link_failure is not None:
         part_received(engine, message)  # a receive raises the link's failure as it delivers
@@ -217,9 +209,9 @@ cdef int discard(Engine engine, Message message) except -1:
     message.is_sealed = True  # nobody will read its payloads
     if not message.parts or message.buffers is not None:
         return 0
-    if message.host_sizes and message.lane == PULL_LANE:
+    if message.host_count and not message.is_declined and message.lane == PULL_LANE:
         signal(engine, message.peer, TAKEN, message.serial)
-        message.host_sizes = []
+        message.is_declined = True
         part_received(engine, message)
     if message.parts:
         engine.discards[message] = None

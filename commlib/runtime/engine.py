@@ -112,7 +112,7 @@ class Engine(kernel.Engine):
 
     def find_memory(self, message: Message) -> tuple[list[Any], Room, bool] | None:
         """Gives (buffers, room, whether they are scratch) for payloads that no receive claims."""
-        sizes, is_scratch, room = message.host_sizes or [], message in self.discards, Room()
+        sizes, is_scratch, room = message.host_sizes, message in self.discards, Room()
         try:
             if is_scratch:
                 shared = np.empty(min(max(sizes, default=0), MAX_TRANSFER), BYTE)
