@@ -181,20 +181,29 @@ cdef object new_array(View* view, owner):
 cdef class Forecast:
     """Makes a message's first array while the receive waits, if the last two messages' were alike.
 
-    Use it under the engine's lock.
+    It can also copy that array's values while their frame is still being written. Use it under the
+    engine's lock.
     """
     cdef View view
     cdef int64_t[MAX_DIMS] shape
     cdef bint has_repeated
     cdef object array
     cdef uint64_t order  # of the receive that made it, as a tensor has its maker's inference mode
+    cdef char* source  # the array holds `copied` bytes from here
+    cdef Py_ssize_t copied
 
     cdef inline int prepare(self, uint64_t order) except -1:
         if self.has_repeated and self.array is None:
-            self.array, self.order = new_array(&self.view, None), order
+            self.array, self.order, self.copied = new_array(&self.view, None), order, 0
 
-    cdef inline object take(self, View* view, uint64_t order):
-        """Gives a new array like `view`, and sets `view.data`."""
+    cdef void read_ahead(self, char* source, Py_ssize_t nbytes) noexcept:
+        """Copies the first bytes of what may turn out to be the array's values."""
+        if self.array is not None and self.copied < nbytes <= self.view.nbytes:
+            copy(self.view.data + self.copied, source + self.copied, nbytes - self.copied)
+            self.source, self.copied = source, nbytes
+
+    cdef inline object take(self, View* view, uint64_t order, char* values, Py_ssize_t* copied):
+        """Gives a new array like `view`, which has `copied` of its `values`. Sets `view.data`."""
         array, self.array = self.array, None
         own = &self.view
         cdef bint is_same = own.ndim == view.ndim and own.dtype == view.dtype
@@ -203,7 +212,7 @@ cdef class Forecast:
             is_same &= self.shape[dim] == view.shape[dim]
             self.shape[dim] = view.shape[dim]
         if is_same and array is not None and order == self.order:
-            view.data = own.data
+            view.data, copied[0] = own.data, self.copied if values == self.source else 0
             return array
         self.view, self.has_repeated = view[0], False
         own.shape = &self.shape[0]

@@ -361,6 +361,7 @@ cdef class Send(Operation):
             if may_start and peer.state == OPEN and not peer.unsent:
                 frame = peer.going.reserve(&room)
             encoder = new_encoder(frame, room, limit)
+            encoder.route = peer.going
             self.encode(encoder, content, is_tree)
             change(engine, <Change>submit, self, encoder)
         finally:

@@ -61,6 +61,7 @@ cdef class Encoder:
     """Writes into the buffer that it is given, and moves to its own if that is too short."""
     cdef char* start
     cdef Py_ssize_t size, room, limit
+    cdef Route route  # whose buffer it was given, if it is to write values there
     cdef bytearray spare
     cdef bint is_header  # leave out the values of arrays and scalars
     cdef bint is_outline  # the tree is from `commlib.trees`, so Python may convert its scalars
@@ -224,16 +225,20 @@ cdef class Encoder:
             self.values(view.data, view.nbytes)
 
     cdef inline int values(self, char* data, Py_ssize_t nbytes) except -1:
-        copy(self.take(nbytes) if nbytes < PADDED else self.padded(data, nbytes), data, nbytes)
+        if nbytes >= PADDED:
+            return self.long_values(data, nbytes)
+        copy(self.take(nbytes), data, nbytes)
 
-    cdef char* padded(self, char* data, Py_ssize_t nbytes) except NULL:
-        """Places values as they lie in their cache lines, as a long copy is then faster."""
+    cdef int long_values(self, char* data, Py_ssize_t nbytes) except -1:
+        """Places values in a route as they lie in their cache lines, which speeds the copy up."""
         at = self.take(nbytes + LINE)
         memset(at, 0, LINE)
         memset(at + nbytes, 0, LINE)
-        gap = data - at - 1 & LINE - 1 if self.spare is None else 0
-        at[0] = gap
-        return at + 1 + gap
+        if self.spare is not None:
+            copy(at + 1, data, nbytes)
+        else:
+            at[0] = data - at - 1 & LINE - 1
+            self.route.fill(at + 1 + at[0], data, nbytes, self.arrays == 1)
 
     cdef int add_payload(self, memory) except -1:
         if self.payloads is None:
@@ -515,6 +520,7 @@ cdef class Decoder:
         cdef int64_t[MAX_DIMS] shape
         cdef View sent, own
         cdef Span span
+        cdef Py_ssize_t copied = 0
         place = self.byte()
         sent.shape, sent.is_tensor, sent.dtype = &shape[0], place == TORCH, self.byte()
         if place > TORCH or sent.dtype >= DTYPE_COUNT:
@@ -523,7 +529,7 @@ cdef class Decoder:
         cdef bint is_payload = sent.nbytes > SMALL and not self.is_header
         values = NULL if is_payload or self.is_header else self.values(sent.nbytes)
         if out is ABSENT:
-            array = self.fresh(&sent, is_payload)
+            array = self.fresh(&sent, is_payload, values, &copied)
             own = sent
             if sent.nbytes > SMALL and depth:
                 if self.large is None:
@@ -538,20 +544,20 @@ cdef class Decoder:
                 raise NotPlain
             self.fill(out, &own, is_payload, depth)
         if values != NULL and (out is ABSENT or not self.is_dry):
-            copy(own.data, values, own.nbytes)
+            copy(own.data + copied, values + copied, own.nbytes - copied)
         if self.spans is not None:
             span = <Span>self.spans[self.arrays - 1]
             span.target_owner, span.target = array, own.data
         return array
 
-    cdef object fresh(self, View* view, bint is_payload):
+    cdef object fresh(self, View* view, bint is_payload, char* values, Py_ssize_t* copied):
         """Makes a new array. A large one sits on its payload's buffer, which may be parked."""
         if view.is_tensor and self.modes is not None:
             if self.modes != current_modes():
                 raise NotPlain
             self.modes = None
         if view.nbytes <= SMALL:
-            return self.unpooled(view)
+            return self.unpooled(view, values, copied)
         number = self.payload(view.nbytes) if is_payload else -1
         is_parked = is_payload and number < len(self.buffers)
         if is_parked:
@@ -559,7 +565,7 @@ cdef class Decoder:
         elif view.is_tensor:
             buffer = new_buffer(view.nbytes)
         elif view.nbytes < POOLED:
-            buffer = self.unpooled(view)
+            buffer = self.unpooled(view, values, copied)
         else:
             buffer = allocate(shape_of(view), numpy_dtype(view.dtype))
         if is_payload and not is_parked:
@@ -567,9 +573,9 @@ cdef class Decoder:
         view.data = exactly(buffer, view.nbytes)
         return new_array(view, buffer) if is_parked or view.is_tensor else buffer
 
-    cdef inline object unpooled(self, View* view):
+    cdef inline object unpooled(self, View* view, char* values, Py_ssize_t* copied):
         if self.arrays == 1 and self.forecast is not None:
-            return self.forecast.take(view, self.order)
+            return self.forecast.take(view, self.order, values, copied)
         return new_array(view, None)
 
     cdef int fill(self, out, View* view, bint is_payload, int depth) except -1:

@@ -10,6 +10,8 @@ cdef enum:
     AHEAD = 2 << 10  # bytes that are prefetched at a time
     READ = 0  # a ring's words
     WRITTEN = 16
+    PREVIEW = 17  # a count of previews, and then 20 bits each for a place and a length
+    PREVIEW_STEP = 16 << 10
     RINGS = 0  # a bell's words
     SLEEPERS = 16
 
@@ -33,6 +35,10 @@ cdef class Route:
 
     cdef char* reserve(self, Py_ssize_t* room) except NULL:
         """Says where the next frame can be written, and how long it may be. Promises nothing."""
+
+    cdef void fill(self, char* into, char* data, Py_ssize_t nbytes, bint is_first) noexcept:
+        """Copies an array's values into that frame."""
+        copy(into, data, nbytes)
 
     cdef int commit(self, Py_ssize_t size) except -1:
         """Sends what was written there, after putting `size` in its first word."""
@@ -310,10 +316,15 @@ cdef class Ring(Route):
     The reader polls a count of the bytes that are written, which the writer stores last. So a
     process that stops in mid-frame has shown nothing of it. The count has a line of its own, as
     polling a frame's line would take that line from the writer between any two of its stores.
+
+    The writer also posts a *preview* of how far it has copied a frame's first array, so that a
+    waiting reader can copy close behind. Any later `reserve` withdraws the preview.
     """
     cdef Region going, coming, bell
     cdef uint64_t written, read  # by this rank
     cdef uint64_t freed, shown  # what the neighbour had read and written, when last asked
+    cdef uint64_t previews, followed  # how many it has posted; the neighbour's, without its length
+    cdef bint has_preview, has_arrived  # of its own; the followed preview's frame
     cdef Py_ssize_t last_size, owned  # of the last frame; of the next one's lines
     cdef readonly Neighbour neighbour  # None in a rank's ring to itself
 
@@ -332,11 +343,24 @@ cdef class Ring(Route):
         return region.data + RECORDS_AT + position % RING
 
     cdef char* reserve(self, Py_ssize_t* room) except NULL:
+        if self.has_preview:
+            self.has_preview = False
+            store_word(<uint64_t*>self.going.data + PREVIEW, 0)
         if self.written - self.freed > RING - RECORD:
             self.freed = load_word(<uint64_t*>self.going.data + READ) & -LINE
         cdef uint64_t used = self.written - self.freed
         room[0] = 0 if used >= RING else min(RECORD, RING - <Py_ssize_t>used)
         return self.record(self.going, self.written)
+
+    cdef void fill(self, char* into, char* data, Py_ssize_t nbytes, bint is_first) noexcept:
+        cdef Py_ssize_t at = 0
+        self.previews += is_first
+        while is_first and nbytes - at > PREVIEW_STEP:
+            copy(into + at, data + at, PREVIEW_STEP)
+            at, self.has_preview = at + PREVIEW_STEP, True
+            preview = self.previews << 40 | into - self.going.data << 20 | at
+            store_word(<uint64_t*>self.going.data + PREVIEW, preview)
+        copy(into + at, data + at, nbytes - at)
 
     cdef int commit(self, Py_ssize_t size) except -1:
         (<Head*>self.record(self.going, self.written)).length = size
@@ -357,7 +381,12 @@ cdef class Ring(Route):
         for _ in range(4 * polls - 3):
             if self.owned < self.last_size:
                 self.take_lines()
-            if self.has_frame():
+            has_frame = self.has_frame()
+            preview = load_word(<uint64_t*>self.coming.data + PREVIEW)
+            if preview >> 20 != self.followed:
+                self.followed, self.has_arrived, self.peer.forecast.copied = preview >> 20, False, 0
+            if has_frame:
+                self.has_arrived = True
                 frame[0], unread = self.record(self.coming, self.read), self.shown - self.read
                 if unread > RING or unread % LINE:
                     raise ProtocolError("its ring's count of bytes is not valid")
@@ -365,8 +394,14 @@ cdef class Ring(Route):
                 size = checked_length(load_word(<uint64_t*>frame[0]), min(unread, RECORD))
                 self.read += size + LINE - 1 & -LINE
                 return size
+            if preview and not self.has_arrived:
+                self.follow(preview >> 20 & 0xFFFFF, preview & 0xFFFFF)
             relax()
         return 0
+
+    cdef void follow(self, Py_ssize_t start, Py_ssize_t nbytes) noexcept:
+        if start + nbytes <= self.coming.size:
+            self.peer.forecast.read_ahead(self.coming.data + start, nbytes)
 
     cdef inline void take_lines(self) noexcept:
         """Takes some lines of the next outgoing frame from its reader's cache, ahead of time."""
