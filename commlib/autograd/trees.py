@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from commlib.objects.walk import leaves, mapped
+from commlib.trees.walk import leaves, mapped
 
 
 def tensors_in(obj: Any) -> list[Tensor]:

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from commlib.arrays import adapter_for
-from commlib.objects.walk import leaves, mapped
+from commlib.trees.walk import leaves, mapped
 
 Slots = list[int | None]
 Gradients = list[Tensor | None]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -13,19 +13,18 @@ import numpy as np
 from commlib.arrays import adapter_for
 from commlib.arrays.adapter import Adapter
 from commlib.errors import CommError, MismatchError, UnsupportedType, UsageError
-from commlib.objects import classes, own
-from commlib.objects.recipes import Record
+from commlib.objects import classes
 from commlib.reshard import casts, dtensors, jax_arrays, optimizers, runs, subclasses
 from commlib.reshard.claims import BLOCKED, SCALAR, Claim
 from commlib.reshard.modules import ModuleState, is_a
 from commlib.reshard.part import Part
 from commlib.reshard.runs import Cut
-from commlib.trees.out_containers import memory_in
+from commlib.trees.walk import Container, Instance, Keyed, Maker, Refilled, differs, opened
 from commlib.wire.outline import MAX_DEPTH, index_step
 from commlib.wire.scalars import decode_scalars, encode, is_scalar, portable
 
 Result = Callable[[], Any]  # gives what stands in a value's place once its parts are filled
-_Put = Callable[[list[Any], Sequence[int] | None], Any]  # takes the items, and which ones to set
+_Refill = Callable[[], Refilled]
 
 
 @dataclass(slots=True)
@@ -82,7 +81,8 @@ class Tree:
 
     def add(self, value: Any, path: str) -> Result:
         """Claims all that is in a value."""
-        return self._visit(value, path, 0) or (lambda: value)
+        refill = self._visit(value, path, 0)
+        return lambda: value if refill is None else refill()[0]
 
     def parameters(self) -> Iterator[Any]:
         """Gives those of the modules in the tree."""
@@ -97,34 +97,38 @@ class Tree:
                 optimizer.load()
         return result
 
-    def _visit(self, value: Any, path: str, depth: int) -> Result | None:
+    def _visit(self, value: Any, path: str, depth: int) -> _Refill | None:
         """Gives None if there is nothing more to do once the value's arrays are filled."""
         if depth > MAX_DEPTH:
             raise UsageError(f"{self._root} is nested more than {MAX_DEPTH} deep")
         start = len(self.parts)
         try:
             if self._is_leaf(value):
-                return self._leaf(value, path)
-            keys, old, put = self._opened(value, path)
+                result = self._leaf(value, path)
+                return None if result is None else partial(_replaced, value, result)
+            container = self._opened(value, path)
         except (MismatchError, UnsupportedType, UsageError) as error:
             del self.parts[start:]
             self._refuse(path, error)
             return None
-        is_repeat = self._has_met(value)
-        results = [
-            self._visit(item, path + ("" if key is ... else index_step(key)), depth + 1)
-            for key, item in zip(keys, old)
+        is_repeat, is_object = self._has_met(value), isinstance(container, Instance)
+        refills = [
+            self._visit(item, path + (_field_step if is_object else index_step)(key), depth + 1)
+            for key, item in zip(container.keys, container.items)
         ]
         is_module = path in self._modules
-        if not (any(results) or is_module):
+        if not (any(refills) or is_module):
             return None
 
-        def refilled() -> Any:
-            new = [item if result is None else result() for item, result in zip(old, results)]
-            changed = [place for place, item in enumerate(new) if item is not old[place]]
-            if is_repeat or is_module:
-                return put(new, None)
-            return put(new, changed) if changed else value
+        def refilled() -> Refilled:
+            items = [
+                (item, False) if refill is None else refill()
+                for item, refill in zip(container.items, refills)
+            ]
+            if not (is_repeat or is_module):
+                return container.refilled(items)
+            made = container.maker()([item for item, _ in items])
+            return made, made is not value
 
         return refilled
 
@@ -141,54 +145,23 @@ class Tree:
         self._containers[id(container)] = container
         return has_met
 
-    def _opened(self, value: Any, path: str) -> tuple[list[Any], list[Any], _Put]:
-        """Gives a container's keys and items, and what gives it with some items replaced.
-
-        If that is told no places, it leaves the container alone and builds another.
-        """
+    def _opened(self, value: Any, path: str) -> Container:
         kind = type(value)
-        if kind is list or kind is tuple:
-            keys: list[Any] = list(range(len(value)))
-            return keys, list(value), partial(_put, value, keys, kind)
-        if classes.registered(kind) is None:
-            if is_a(value, "torch.nn", "Module"):
-                return self._opened_module(value, path)
-            if isinstance(value, Mapping):
-                if optimizers.is_state(value):
-                    self.optimizer_states[path] = value
-                keys, items = list(dict(value.items())), [item for _, item in value.items()]
-                make = lambda new: own.mapping_maker(value)(dict(zip(keys, new)))  # noqa: E731
-                return keys, items, partial(_put, value, keys, make)
-            if jax_arrays.is_key_template(value):
-                wrap, data = sys.modules["jax"].random.wrap_key_data, jax_arrays.key_data(value)
-                return ["data", "impl"], [data, None], lambda new, _: wrap(new[0], impl=new[1])
-        if (recipe := classes.own_recipe(kind)) is None:
+        is_registered = classes.registered(kind) is not None
+        if not is_registered and is_a(value, "torch.nn", "Module"):
+            state = self._modules[path] = ModuleState(value)
+            if self._is_out:
+                state.check_loadable()
+            return _Module(value, state)
+        if not is_registered and jax_arrays.is_key_template(value):
+            return _KeyTemplate(value)
+        if (container := opened(value, stays=True)) is None:
             raise UnsupportedType(classes.refusal(kind))
-        fields, items, _, maker = own.split(recipe, value)
-        is_derived = self._is_out and not isinstance(recipe, Record)
-        if is_derived and memory_in(items) != memory_in(own.split(recipe, value)[1]):
+        if isinstance(container, Keyed) and optimizers.is_state(value):
+            self.optimizer_states[path] = value
+        if self._is_out and isinstance(container, Instance) and container.gives_copies():
             raise UsageError(f"a {kind.__name__}, which gives out only copies of its arrays")
-
-        def put(new: list[Any], changed: Sequence[int] | None) -> Any:
-            settable = recipe.attributes()
-            if changed is None or any(fields[at] not in settable for at in changed):
-                return maker(new)
-            for at in changed:
-                object.__setattr__(value, fields[at], new[at])
-            return value
-
-        return [int(f) if f.isdecimal() else f or ... for f in fields], items, put
-
-    def _opened_module(self, module: Any, path: str) -> tuple[list[Any], list[Any], _Put]:
-        state = self._modules[path] = ModuleState(module)
-        if self._is_out:
-            state.check_loadable()
-
-        def put(new: list[Any], _: object) -> Any:
-            state.load(dict(zip(state.entries, new)))
-            return module
-
-        return list(state.entries), list(state.entries.values()), put
+        return container
 
     def _is_leaf(self, value: Any) -> bool:
         if type(value) is list:
@@ -307,15 +280,37 @@ def _refilled_parts(parts: list[Part], results: list[Result | None]) -> list[Par
     return parts
 
 
-def _put(
-    container: Any,
-    keys: list[Any],
-    make: Callable[[list[Any]], Any],
-    new: list[Any],
-    changed: Sequence[int] | None,
-) -> Any:
-    if changed is None or not isinstance(container, list | MutableMapping):
-        return make(new)
-    for place in changed:
-        container[keys[place]] = new[place]
-    return container
+def _replaced(leaf: Any, result: Result) -> Refilled:
+    new = result()
+    return new, not is_scalar(leaf) or differs(new, leaf)
+
+
+def _field_step(field: str) -> str:
+    """Spells a field as a key, so that an object on one side can stand for a dict on the other."""
+    return field and index_step(int(field) if field.isdecimal() else field)
+
+
+class _Module(Container):
+    """Stands for the module's state dict. Its maker loads the items, and gives the module."""
+
+    def __init__(self, module: Any, state: ModuleState) -> None:
+        self.value, self._state = module, state
+        self.keys, self.items = list(state.entries), list(state.entries.values())
+
+    def maker(self) -> Maker:
+        return self._load
+
+    def _load(self, items: list[Any]) -> Any:
+        self._state.load(dict(zip(self.keys, items)))
+        return self.value
+
+
+class _KeyTemplate(Container):
+    """The shape of an array of JAX's random keys, with the fields that such an array has."""
+
+    def __init__(self, template: Any) -> None:
+        self.value = template
+        self.keys, self.items = ["data", "impl"], [jax_arrays.key_data(template), None]
+
+    def maker(self) -> Maker:
+        return lambda items: sys.modules["jax"].random.wrap_key_data(items[0], impl=items[1])

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from enum import Enum
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from commlib._kernel import Leaf
 from commlib.arrays import adapter_for
 from commlib.arrays.adapter import Adapter, show
-from commlib.errors import UnsupportedType, UsageError
-from commlib.objects import classes, own
-from commlib.objects.recipes import Recipe
-from commlib.objects.walk import metadata_of, with_metadata
+from commlib.errors import CommError, UnsupportedType, UsageError
+from commlib.objects import classes
 from commlib.trees.layout import MAX_DIMS, SMALL, Layout
+from commlib.trees.walk import Container, Instance, Keyed, Maker, Unfit, mapping_of, opened
 from commlib.wire import values as value_codec
 from commlib.wire.formats import format_of
 from commlib.wire.outline import (
@@ -25,8 +25,6 @@ from commlib.wire.outline import (
     ListNode,
     Node,
     TupleNode,
-    field_step,
-    index_step,
     paths,
 )
 from commlib.wire.scalars import encode, is_scalar, portable
@@ -34,26 +32,16 @@ from commlib.wire.scalars import encode, is_scalar, portable
 # What a tree is taken apart for: to be built elsewhere; to fill the receivers' own objects, which
 # spares registering them; or to be reduced or joined, and built again in the caller's own classes.
 MESSAGE, FILL, REDUCE, JOIN = range(4)
+_BUILT_IN = frozenset({dict, list, tuple})  # which are never leaves
 
-Make = Callable[[Any, Any], Any]  # builds a dict's or a class's node from its built items
+Make = Callable[[Any, list[Any]], Any]  # builds a dict's or a class's node from its built items
 
 
-class _Refused(Exception):
-    """Collects the path to a refused value while the recursion unwinds."""
-
-    def __init__(self, reason: str, kind: type[Exception] = UnsupportedType) -> None:
-        self.reason = reason
-        self.kind = kind
-        self.trail: list[tuple[int, str]] = []  # (container's id, step out of it), innermost first
-
-    def explain(self, root: str) -> Exception:
-        path, seen = root, set()
-        for container, step in reversed(self.trail):
-            if container in seen:
-                return UsageError(f"{path} contains itself, so the message is not a tree")
-            seen.add(container)
-            path += step
-        return self.kind(f"{path} is {self.reason}")
+def as_sent(node: Any, items: list[Any]) -> Any:
+    """Builds a dict or an object as a receiver does, who has only the message."""
+    if type(node) is ClassNode:
+        return classes.look_up(node.name, node.fields).build(node.fields, items)
+    return mapping_of(node.keys, node.metadata and value_codec.decode(node.metadata), items)
 
 
 class Flat:
@@ -72,84 +60,73 @@ class Flat:
         self._nodes = 0
         self._purpose = purpose
         # For each dict and class, innermost first, if the caller's own are to be built again.
-        self._makers: list[own.Maker | None] | None = [] if purpose and purpose != FILL else None
+        self._makers: list[Maker | None] | None = [] if purpose and purpose != FILL else None
         self.unregistered: type | None = None  # a class that only a receiver's `out` can stand for
         try:
             self.tree = self._visit(obj, 0)
-        except _Refused as refused:
-            raise refused.explain(root) from None
+        except Unfit as unfit:
+            raise unfit.explain(root) from None
 
     def layout(self, direct: bool) -> Layout:
         return Layout(self.tree, self.leaves, direct, self.classes)
 
-    def make(self) -> Make | None:
-        """Gives what lets `build` make one tree in the caller's own classes."""
-        if self._makers is None or not any(self._makers):
-            return None
-        return own.in_turn(self._makers)
+    def make(self) -> Make:
+        """Gives what lets `build` make one reduced or joined tree in the caller's own classes."""
+        assert self._makers is not None
+        makers = iter(self._makers)
+        return lambda node, items: (next(makers) or partial(as_sent, node))(items)
 
     def _visit(self, value: Any, depth: int) -> Node:
-        kind = type(value)
-        if kind is list or kind is tuple:
-            return (ListNode if kind is list else TupleNode)(self._items(value, value, depth, None))
-        if (recipe := classes.registered(kind)) is not None:
-            return self._object(value, recipe, depth)
-        if is_scalar(value):
-            return self._scalar(value)
-        if kind is not dict and (adapter := adapter_for(value)) is not None:
-            return self._array(adapter.settled(value), adapter, depth)
-        if isinstance(value, Mapping):
-            return self._mapping(value, depth)
-        recipe = classes.own_recipe(type(value)) if self._purpose else None
-        if recipe is None:
-            raise _Refused(classes.refusal(type(value)))
-        self.unregistered = self.unregistered or type(value)
-        return self._own_object(value, recipe, depth)
+        kind, stays = type(value), self._makers is not None
+        if kind not in _BUILT_IN and classes.registered(kind) is None:
+            if is_scalar(value):
+                return self._scalar(value)
+            if (adapter := adapter_for(value)) is not None:
+                return self._array(adapter.settled(value), adapter, depth)
+            stays = self._purpose != MESSAGE
+        container = opened(value, stays)
+        if container is None:
+            raise _refusal(classes.refusal(kind))
+        if type(container) is Keyed:
+            return self._mapping(container, depth)
+        if type(container) is Instance:
+            return self._object(container, depth)
+        return (ListNode if kind is list else TupleNode)(self._items(container, depth))
 
-    def _mapping(self, value: Any, depth: int) -> Node:
-        keys, values = [], []
-        for key, item in value.items():
-            keys.append(key if type(key) is str else _checked_key(key, depth))
-            values.append(item)
-        items = self._items(value, values, depth, None)
+    def _mapping(self, mapping: Keyed, depth: int) -> Node:
+        for key in mapping.keys:
+            if type(key) is not str:
+                _check_key(key, depth)
+        items, is_dict = self._items(mapping, depth), type(mapping.value) is dict
         if self._makers is not None:
-            self._makers.append(None if type(value) is dict else own.mapping_maker(value))
-        elif type(value) is not dict and (metadata := metadata_of(value)) is not None:
-            return DictNode(items, keys, _encoded_metadata(metadata))
-        return DictNode(items, keys)
+            self._makers.append(None if is_dict else mapping.maker())
+        elif not is_dict and (metadata := mapping.metadata()) is not None:
+            return DictNode(items, mapping.keys, _encoded_metadata(metadata))
+        return DictNode(items, mapping.keys)
 
-    def _object(self, value: Any, recipe: Recipe, depth: int) -> Node:
+    def _object(self, obj: Instance, depth: int) -> Node:
+        if self._purpose == REDUCE and not obj.recipe.reducible:
+            raise _refusal(f"a {obj.recipe.name}, which cannot be reduced")
+        if self._purpose and classes.registered(kind := type(obj.value)) is None:
+            self.unregistered = self.unregistered or kind
+        items = self._items(obj, depth)
         if self._makers is not None:
-            return self._own_object(value, classes.own_recipe(type(value)) or recipe, depth)
-        keys, values = recipe.split(value)
-        fields = recipe.fields or [str(key) for key in keys]
-        self.classes.append(
-            ClassNode(self._items(value, values, depth, fields), recipe.name, fields)
-        )
+            self._makers.append(obj.maker())
+        self.classes.append(ClassNode(items, obj.recipe.name, obj.keys, obj.static))
         return self.classes[-1]
 
-    def _own_object(self, value: Any, recipe: Recipe, depth: int) -> Node:
-        if self._purpose == REDUCE and not recipe.reducible:
-            raise _Refused(f"a {recipe.name}, which cannot be reduced")
-        fields, values, static, maker = own.split(recipe, value)
-        items = self._items(value, values, depth, fields)
-        if self._makers is not None:
-            self._makers.append(maker)
-        self.classes.append(ClassNode(items, recipe.name, fields, static))
-        return self.classes[-1]
-
-    def _items(self, container: Any, values: Any, depth: int, fields: Any) -> list[Any]:
+    def _items(self, container: Container, depth: int) -> list[Any]:
         if depth >= MAX_DEPTH:
-            raise _Refused(f"nested more than {MAX_DEPTH} deep", UsageError)
-        self._nodes += len(values)
+            raise _refusal(f"nested more than {MAX_DEPTH} deep", UsageError)
+        self._nodes += len(container.items)
         if self._nodes > MAX_NODES:
-            raise _Refused(f"past the limit of {MAX_NODES:,} values in a message", UsageError)
+            raise _refusal(f"past the limit of {MAX_NODES:,} values in a message", UsageError)
         items: list[Any] = []
         try:
-            for value in values:
+            for value in container.items:
                 items.append(self._visit(value, depth + 1))
-        except _Refused as refused:
-            refused.trail.append((id(container), _step(container, fields, len(items))))
+        except Unfit as unfit:
+            unfit.trail.append((id(container.value), container.step(len(items))))
             raise
         return items
 
@@ -157,13 +134,13 @@ class Flat:
         try:
             self.scalars.append(portable(value))
         except UnsupportedType as error:
-            raise _Refused(str(error)) from None
+            raise _refusal(str(error)) from None
         return -len(self.scalars)
 
     def _array(self, value: Any, adapter: Adapter, depth: int) -> int:
         leaf = _leaf_of(value, adapter)
         if len(leaf.shape) > MAX_DIMS:
-            raise _Refused(f"an array of more than {MAX_DIMS} dimensions")
+            raise _refusal(f"an array of more than {MAX_DIMS} dimensions")
         index = len(self.arrays)
         if depth and leaf.nbytes > SMALL and self._purpose != JOIN:
             first = self._seen.setdefault((leaf.spec, adapter.identity(value)), index)
@@ -176,6 +153,10 @@ class Flat:
         return index
 
 
+def _refusal(what: str, kind: type[CommError] = UnsupportedType) -> Unfit:
+    return Unfit(f"is {what}", kind)
+
+
 def _leaf_of(array: Any, adapter: Adapter) -> Leaf:
     if (plain := adapter.plain(array)) is not None:
         name, shape, data = plain
@@ -185,7 +166,7 @@ def _leaf_of(array: Any, adapter: Adapter) -> Leaf:
     try:
         framework, name, shape, on_gpu = adapter.describe(array)
     except UnsupportedType as error:
-        raise _Refused(str(error)) from None
+        raise _refusal(str(error)) from None
     return Leaf(format_of(framework, name, on_gpu), tuple(shape), array.nbytes)
 
 
@@ -193,47 +174,29 @@ def _encoded_metadata(metadata: Any) -> bytes:
     try:
         return encode(value_codec.nested(metadata))
     except UnsupportedType as error:
-        raise _Refused(f"a dict whose _metadata holds {error}. dict(...) leaves it out") from None
+        raise _refusal(f"a dict whose _metadata holds {error}. dict(...) leaves it out") from None
 
 
-def _checked_key(key: Any, depth: int) -> Any:
+def _check_key(key: Any, depth: int) -> None:
     if type(key) is tuple and depth < MAX_DEPTH:
-        return tuple([_checked_key(part, depth + 1) for part in key])
+        for part in key:
+            _check_key(part, depth + 1)
+        return
     if not (is_scalar(key) or isinstance(key, Enum)):
-        raise _Refused(f"a mapping with a {type(key).__name__} as a key, which cannot travel")
+        raise _refusal(f"a mapping with a {type(key).__name__} as a key, which cannot travel")
     try:
         portable(key)
     except UnsupportedType as error:
-        raise _Refused(f"a mapping with a key that is {error}") from None
-    return key
+        raise _refusal(f"a mapping with a key that is {error}") from None
 
 
-def _step(container: Any, fields: list[str] | None, position: int) -> str:
-    if fields is not None:
-        return field_step(fields[position])
-    if isinstance(container, Mapping):
-        return index_step(next(islice(container.keys(), position, None)))
-    return index_step(position)
-
-
-def build(node: Any, arrays: list[Any], scalars: Sequence[Any], make: Make | None) -> Any:
+def build(node: Any, arrays: list[Any], scalars: Sequence[Any], make: Make) -> Any:
     """Builds the message that has this tree and these leaves."""
     kind = type(node)
     if kind is int:
         return arrays[node] if node >= 0 else scalars[~node]
-    children = node.items
-    if kind is DictNode:
-        keys = node.keys
-        made = {key: build(children[at], arrays, scalars, make) for at, key in enumerate(keys)}
-        if node.metadata is not None:
-            made = with_metadata(made, value_codec.decode(node.metadata))
-        return made if make is None else make(node, made)
-    items = [build(child, arrays, scalars, make) for child in children]
-    if kind is not ClassNode:
-        return items if kind is ListNode else tuple(items)
-    if make is not None:
-        return make(node, items)
-    return classes.look_up(node.name, node.fields).build(node.fields, items)
+    items = [build(child, arrays, scalars, make) for child in node.items]
+    return items if kind is ListNode else tuple(items) if kind is TupleNode else make(node, items)
 
 
 def summary(layout: Layout, most: int = 4) -> str:

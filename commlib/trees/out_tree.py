@@ -14,9 +14,10 @@ from commlib.arrays.dtypes import Array
 from commlib.arrays.memory import allocate, memory_of
 from commlib.errors import UnsupportedType, UsageError
 from commlib.trees.layout import SMALL, Layout
-from commlib.trees.out_containers import Unfit, children_of
+from commlib.trees.out_containers import container_for
 from commlib.trees.sharing import Sharing, sharing_of
-from commlib.wire.outline import MAX_DEPTH, steps
+from commlib.trees.walk import Instance, Unfit
+from commlib.wire.outline import MAX_DEPTH
 from commlib.wire.scalars import is_scalar
 
 
@@ -66,7 +67,7 @@ class OutTree:
         try:
             self._visit(layout.tree, out)
         except Unfit as unfit:
-            raise unfit.kind(f"out{unfit.path} {unfit.reason}") from None
+            raise unfit.explain("out") from None
         if not self._are_plainly_apart():
             self.sharing = sharing_of(layout, self.targets)
             for target in self.targets:
@@ -86,12 +87,18 @@ class OutTree:
             elif not is_scalar(value):
                 raise Unfit(f"is a {type(value).__name__} but the message holds a scalar")
             return
-        children = children_of(node, value)
-        for position, item in enumerate(node.items):
+        container = container_for(node, value)
+        if isinstance(container, Instance) and container.gives_copies():
+            raise Unfit(
+                f"is a {type(value).__name__}, which gives out copies of its arrays, so filling "
+                "them would not change it",
+                UsageError,
+            )
+        for place, item in enumerate(node.items):
             try:
-                self._visit(item, children[position])
+                self._visit(item, container.items[place])
             except Unfit as unfit:
-                unfit.path = steps(node)[position] + unfit.path
+                unfit.trail.append((id(node), container.step(place)))
                 raise
 
     def _array(self, index: int, value: Any) -> None:

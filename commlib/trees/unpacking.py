@@ -16,7 +16,7 @@ from commlib.errors import UnsupportedType
 from commlib.objects import classes
 from commlib.objects.recipes import Converted, Record
 from commlib.protocol import Span
-from commlib.trees.flat import Make, build
+from commlib.trees.flat import Make, as_sent, build
 from commlib.trees.layout import Layout
 from commlib.trees.out_containers import refill
 from commlib.trees.out_tree import OutTree
@@ -44,13 +44,10 @@ def with_specs(layout: Layout, scalars: list[Any]) -> Any:
     return build(layout.tree, specs, scalars, _unbuilt)
 
 
-def _unbuilt(node: Any, items: Any) -> Any:
+def _unbuilt(node: Any, items: list[Any]) -> Any:
     """Gives an object's parts, where building it would hand `ArraySpec`s to the user's code."""
-    if not isinstance(node, ClassNode):
-        return items
-    recipe = classes.look_up(node.name, node.fields)
-    if isinstance(recipe, Record):
-        return recipe.build(node.fields, items)
+    if not isinstance(node, ClassNode) or type(classes.look_up(node.name, node.fields)) is Record:
+        return as_sent(node, items)
     return items[0] if node.fields == [""] else dict(zip(node.fields, items))
 
 
@@ -136,7 +133,7 @@ class Destination:
             arrays[index] = self.from_buffer(index, buffer)
         if spans:
             self.from_spans(arrays, spans)
-        return self.assemble(arrays, scalars, None)
+        return self.assemble(arrays, scalars, as_sent)
 
     def fetched(self, groups: Sequence[list[int]], spans: Sequence[Span]) -> dict[int, Array]:
         """Copies to the host the bytes of the GPU payloads' arrays whose targets overlap."""
@@ -184,7 +181,7 @@ class Destination:
     def wrap(self, adapter: Adapter, values: Array) -> Any:
         return adapter.wrap(values.copy() if self.spares_message else values)
 
-    def assemble(self, arrays: list[Any], scalars: list[Any], make: Make | None) -> Any:
+    def assemble(self, arrays: list[Any], scalars: list[Any], make: Make) -> Any:
         root, out = self.layout.tree, self.out
         if out is None:
             return build(root, arrays, scalars, make)
