@@ -13,6 +13,8 @@ import numpy as np
 
 from commlib._kernel import Message, read_frame
 from commlib.arrays.dtypes import Array
+from commlib.collectives.agreement import host_only
+from commlib.collectives.task import Task
 from commlib.errors import ProtocolError
 from commlib.gpu.destination import GpuDestination
 from commlib.protocol import Bytes, Span
@@ -53,6 +55,13 @@ def read(blob: Array, limit: int) -> tuple[Message, list[Array]]:
     if start != len(blob):
         raise ProtocolError("a collective's message does not match its header")
     return message, payloads
+
+
+def allowed(task: Task, destination: Destination) -> Destination:
+    """Gives the destination of a message that has come. Only a blocking task may use a GPU."""
+    if isinstance(destination, GpuDestination) and not task.blocking:
+        raise host_only(task)
+    return destination
 
 
 def deliver(

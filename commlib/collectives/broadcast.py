@@ -11,7 +11,7 @@ import numpy as np
 from commlib._kernel import read_frame
 from commlib.arrays.memory import memory_of, pieces
 from commlib.collectives import algorithms, blobs
-from commlib.collectives.agreement import Signature, agree, host_only, refuse, refuse_message
+from commlib.collectives.agreement import Signature, agree, refuse, refuse_message
 from commlib.collectives.native import device_collectives, host_collectives
 from commlib.collectives.task import Steps, Task
 from commlib.errors import UnsupportedType, UsageError
@@ -59,6 +59,7 @@ class Broadcast:
             self._crossed = False
             if out is not None and out is not self._obj:
                 self._take_own_out()
+            self.must_block = self._flat.on_gpu or isinstance(self._destination, GpuDestination)
         elif obj is not None and obj is not out:
             raise UsageError(
                 f"rank {view.rank} is not the root, so its obj would be ignored; pass None, "
@@ -86,9 +87,7 @@ class Broadcast:
                         "must pass one like it in out="
                     )
         destination = destination_for(layout, self._out, self._streams, takes_models=True)
-        if isinstance(destination, GpuDestination) and not task.blocking:
-            raise host_only(task)
-        self._destination, self._host = destination, destination.host_buffers()
+        self._destination, self._host = blobs.allowed(task, destination), destination.host_buffers()
         self._spans = destination.gpu_buffers(True, False)
 
     def exchange(self, task: Task) -> Steps[None]:
@@ -99,9 +98,6 @@ class Broadcast:
         notes = yield from agree(task, Signature(f"broadcast(root={root})"), note)
         self._message = read_frame(notes[root], self._limit)
         if is_root:
-            on_gpu = self._flat.on_gpu or isinstance(self._destination, GpuDestination)
-            if on_gpu and not task.blocking:
-                yield from refuse(task, host_only(task))
             if self._flat.unregistered is not None and len(notes) < task.size:
                 advice = f"{refusal(self._flat.unregistered)}, or pass out= on every other rank"
                 yield from refuse(task, UnsupportedType(f"obj holds {advice}"))

@@ -6,14 +6,24 @@ from collections.abc import Callable
 from typing import Any
 
 from commlib._kernel import PlainReduction, current_call
-from commlib.collectives.agreement import Refused
-from commlib.collectives.task import Collective, Task
+from commlib.collectives.agreement import Refused, host_only, refuse
+from commlib.collectives.task import Collective, Steps, Task
 from commlib.errors import UsageError
 from commlib.interrupts import reraise_interrupt
 from commlib.runtime.requests import Request
 from commlib.runtime.view import GroupView
 
 Prepare = Callable[[], Collective | PlainReduction]
+
+
+class _MustBlock:
+    """Stands in for a non-blocking collective that was given GPU arrays, and cannot take them."""
+
+    def exchange(self, task: Task) -> Steps[None]:
+        return refuse(task, host_only(task))
+
+    def finish(self, waiter: bool) -> None:
+        return None
 
 
 def _prepared(
@@ -50,6 +60,8 @@ def start(
     view: GroupView, name: str, prepare: Prepare, fills_out: bool, check: bool, label: Any
 ) -> Request:
     collective, _ = _prepared(view, name, prepare, None, check, label)
+    if getattr(collective, "must_block", False):
+        collective = _MustBlock()
     task = Task(view, name, collective, False, _label(label))
     task.on_gpu, task.fills_out = getattr(collective, "on_gpu", False), fills_out
     view.engine.deferred[task] = None

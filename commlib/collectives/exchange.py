@@ -25,7 +25,6 @@ from commlib.collectives.agreement import (
     Signature,
     agree,
     decoded,
-    host_only,
     refuse,
     refuse_message,
 )
@@ -33,7 +32,7 @@ from commlib.collectives.blobs import Blob
 from commlib.collectives.native import device_collectives, host_collectives
 from commlib.collectives.task import Steps, Task
 from commlib.errors import CommError, ProtocolError, UsageError
-from commlib.gpu.destination import GpuDestination, destination_for
+from commlib.gpu.destination import destination_for
 from commlib.gpu.packing import adapter_of, enter_streams, pack_now
 from commlib.gpu.streams import CallStreams, ordered_streams
 from commlib.interrupts import reraise_interrupt
@@ -42,7 +41,6 @@ from commlib.runtime.view import GroupView, integer
 from commlib.trees.flat import JOIN, Flat, build
 from commlib.trees.layout import Layout, read_message
 from commlib.trees.out_tree import OutTree
-from commlib.trees.unpacking import Destination
 from commlib.wire.outline import paths, statics
 from commlib.wire.scalars import encode
 
@@ -77,10 +75,9 @@ class _Arrival:
         """Chooses where the message will be delivered, or notes why it cannot be."""
         try:
             layout, self._scalars = read_message(self.message)
-            self._destination: Destination = destination_for(layout, out, self._streams, framework)
+            destination = destination_for(layout, out, self._streams, framework)
+            self._destination = blobs.allowed(task, destination)
             self._destination.stage()  # as `out` may be an array that is still being sent
-            if isinstance(self._destination, GpuDestination) and not task.blocking:
-                raise host_only(task)
         except ProtocolError:
             raise
         except CommError as error:
@@ -112,7 +109,7 @@ class _Exchange:
 
     def __init__(self, view: GroupView, call: str, out: Any) -> None:
         self._view, self._call, self._out = view, call, out
-        self._has_gpu_arrays = False
+        self.must_block = False
         self._streams = ordered_streams(view)
         self._streams.pin()
         self._streams.refuse_capture(call)
@@ -120,7 +117,7 @@ class _Exchange:
 
     def _blob(self, obj: Any, name: str) -> Blob:
         flat = Flat(obj, name)
-        self._has_gpu_arrays |= flat.on_gpu
+        self.must_block |= flat.on_gpu
         return Blob(pack_now(flat, self._streams, self._call))
 
     def _check_one_each(self, objs: Any, where: str = "") -> None:
@@ -140,8 +137,6 @@ class _Exchange:
         return list(self._out)
 
     def exchange(self, task: Task) -> Steps[None]:
-        if self._has_gpu_arrays and not task.blocking:
-            yield from refuse(task, host_only(task))
         notes = yield from self._exchange_on_host(task)
         yield from self._aim(task, any(note.has_out for note in notes))
         if any(note.on_gpu for note in notes):

@@ -10,7 +10,7 @@ import numpy as np
 from commlib._kernel import Leaf, Run
 from commlib.arrays.adapter import show
 from commlib.arrays.dtypes import BY_NAME, Array
-from commlib.collectives.agreement import Signature, agree, host_only, refuse
+from commlib.collectives.agreement import Signature, agree
 from commlib.collectives.algorithms import split_counts
 from commlib.collectives.arithmetic import checked_op
 from commlib.collectives.buckets import HostBucket
@@ -46,6 +46,7 @@ class ReduceScatter(Reduction):
         self._result = Leaf(format, part, prod(part) * format.itemsize)
         layout = Layout(0, [self._result], method is not None)
         self._destination = destination_for(layout, out, streams)
+        self.must_block = flat.on_gpu or isinstance(self._destination, GpuDestination)
         self._riders: list[Run] = []
         self._bucket: HostBucket | GpuBucket
         self._target: Array | None = None  # the memory of `out`, if the result can land there
@@ -73,9 +74,6 @@ class ReduceScatter(Reduction):
         return None if np.may_share_memory(target, values) else target
 
     def exchange(self, task: Task) -> Steps[None]:
-        on_gpu = self.flat.on_gpu or isinstance(self._destination, GpuDestination)
-        if on_gpu and not task.blocking:
-            yield from refuse(task, host_only(task))
         yield from agree(task, self._signature, None, self._riders)
         bucket, streams = self._bucket, self.streams
         if self._riders:

@@ -31,7 +31,7 @@ _SLOWEST_BYTES_PER_SECOND = 2.5e8  # some transports move data only while all si
 
 
 class Collective(Protocol):
-    """What preparing gives."""
+    """What preparing gives. If it has a true `must_block`, a non-blocking call is refused."""
 
     def exchange(self, task: Task) -> Steps[None]: ...
 
