@@ -177,15 +177,9 @@ def _dial(hosts: list[str], port: int, wait: Wait) -> str:
 
 def _reach(hosts: list[str], port: int, wait: Wait) -> str:
     """Gives an address of a store that is known to be open, or says what is in the way."""
-    start = monotonic()
-    while isinstance(outcome := dialling.reach(hosts, port, wait.check), dict):
-        if monotonic() - start > _NOTICE_SECONDS:
-            text = f"rank {wait.rank} cannot reach {dialling.listed(outcome, port)}"
-            is_local = all(map(addresses.is_loopback, hosts))
-            raise ConfigError(f"{text}, where the ranks meet. {_FURTHER}{_LOCAL * is_local}")
-        blocking.pause(start)
-    with outcome:
-        return dialling.peer_of(outcome, hosts[0])
+    advice = _FURTHER + _LOCAL * all(map(addresses.is_loopback, hosts))
+    refusal = f"rank {wait.rank} cannot reach {{}}, where the ranks meet. {advice}"
+    return dialling.way_to(hosts, port, wait.check, refusal)
 
 
 def connect(job: Job, shared: Address | None, wait: Wait) -> Place:

@@ -16,11 +16,12 @@ from commlib.errors import ConfigError
 from commlib.interrupts import reraise_interrupt
 from commlib.network import addresses, descriptors
 from commlib.network.addresses import Endpoint, joined
-from commlib.network.blocking import SLICE, Check, interruptibly
+from commlib.network.blocking import SLICE, Check, interruptibly, pause
 
 # A connection takes milliseconds. These add up to less than the 5 s in which an error is due.
 FIRST_SECONDS, SECOND_SECONDS = 1.0, 2.0
 _PATIENCE_SECONDS = 3.0  # for a name or a route to appear
+_RETRY_SECONDS = 0.5  # for the caller's `check` to hear that the port's owner has died
 _NO_ROUTE = (errno.ENETUNREACH, errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)
 
 
@@ -113,6 +114,20 @@ def peer_of(connection: socket.socket, otherwise: str) -> str:
     except OSError as error:
         reraise_interrupt(error)
         return otherwise
+
+
+def way_to(hosts: Sequence[str], port: int, check: Check, refusal: str) -> str:
+    """Gives the address at which a port answers, which its owner is known to have opened.
+
+    Otherwise raises `refusal` as a ConfigError, with what was tried in place of its "{}".
+    """
+    start = monotonic()
+    while isinstance(outcome := reach(hosts, port, check), dict):
+        if monotonic() - start > _RETRY_SECONDS:
+            raise ConfigError(refusal.format(listed(outcome, port)))
+        pause(start)
+    with outcome:
+        return peer_of(outcome, hosts[0])
 
 
 def _resolved(host: str) -> list[str] | socket.gaierror:

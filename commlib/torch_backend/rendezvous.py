@@ -60,10 +60,8 @@ def _store_over_mpi(one_host: bool, timeout: timedelta) -> tuple[Any, int, int]:
             comm.broadcast((hosts, port))
         else:
             hosts, port = comm.broadcast()
-            if isinstance(way := dialling.reach(hosts, port, lambda: None), dict):
-                text = f"rank {comm.rank} cannot reach rank 0 at {dialling.listed(way, port)}"
-                raise commlib.ConfigError(f"{text}. Set MASTER_ADDR and MASTER_PORT")
-            with way:
-                store = dist.TCPStore(dialling.peer_of(way, hosts[0]), port, timeout=timeout)
+            text = f"rank {comm.rank} cannot reach rank 0 at {{}}. Set MASTER_ADDR and MASTER_PORT"
+            host = dialling.way_to(hosts, port, lambda: None, text)
+            store = dist.TCPStore(host, port, timeout=timeout)
         comm.barrier()
         return store, comm.rank, comm.world_size
