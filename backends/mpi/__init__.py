@@ -5,6 +5,8 @@ from __future__ import annotations
 import atexit
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -76,8 +78,31 @@ def world(job: Job) -> Any:
     return mpi.COMM_WORLD
 
 
+@contextmanager
+def _parent(job: Job) -> Iterator[Any]:
+    """Gives the MPI communicator of the job's ranks, for as long as it takes to copy it.
+
+    A process group of commlib's backend for torch has none, and lists its ranks in MPI's world.
+    """
+    if (ranks := getattr(job.group, "mpi_ranks", None)) is None:
+        yield job.group if job.wrapping else world(job)
+        return
+    everyone = started().COMM_WORLD.Get_group()
+    chosen = everyone.Incl(ranks)
+    members = started().COMM_WORLD.Create_group(chosen)
+    try:
+        yield members
+    finally:
+        for handle in (members, chosen, everyone):
+            handle.Free()
+
+
 def start(job: Job) -> P2PBackend:
-    parent = job.group if job.wrapping else world(job)
+    with _parent(job) as parent:
+        return _start_on(parent, job)
+
+
+def _start_on(parent: Any, job: Job) -> P2PBackend:
     from mpi4py import MPI
 
     from .transport import MpiBackend

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -115,20 +113,6 @@ def _size_from_mpi(here: Launch, seconds: float) -> int:
     return int(world.size)
 
 
-@contextmanager
-def _mpi_communicator(ranks: list[int]) -> Iterator[object]:
-    """Makes a communicator of these ranks of MPI's world, and frees it afterwards."""
-    world = registry.installed()["mpi"].load().library().COMM_WORLD
-    everyone = world.Get_group()
-    chosen = everyone.Incl(ranks)
-    members = world.Create_group(chosen)
-    try:
-        yield members
-    finally:
-        for handle in (members, chosen, everyone):
-            handle.Free()
-
-
 @eager
 def wrap(group: object, **options: Any) -> Communicator:
     """Returns a `Communicator` of the ranks of `group`. Every member of `group` calls it.
@@ -137,10 +121,8 @@ def wrap(group: object, **options: Any) -> Communicator:
     else raises `UsageError`. `options` are `init`'s. commlib uses a private copy of `group`, so
     closing the communicator leaves `group` working.
     """
-    if (ranks := getattr(group, "mpi_ranks", None)) is not None:  # see `commlib.torch_backend`
-        with _mpi_communicator(ranks) as members:
-            return wrap(members, **options)
-    owner = registry.owner_of(group)
+    is_on_mpi = getattr(group, "mpi_ranks", None) is not None  # see `commlib.torch_backend`
+    owner = "mpi" if is_on_mpi else registry.owner_of(group)
     settings = resolve(options.pop("config", None), options)
     # The group decides the transport, so a backend that the environment chose does not apply.
     name = (
