@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -53,6 +53,15 @@ _Request = Hello | Applied | Next | Busy | Refusal | Verdict | Batches | Ask | F
 
 
 @dataclass
+class Standing:
+    """How one subscriber counts in `Publisher.wait`. It may outlast the subscriber's link."""
+
+    version: int | None = None  # the one that it has applied, of this publisher's
+    name: str | None = None  # if the subscriber has chosen one
+    counts_when_gone: bool = True
+
+
+@dataclass
 class Shared:
     """What a publisher rank's threads share. `changed` guards it, and is told of each change."""
 
@@ -61,9 +70,7 @@ class Shared:
     timeout: float
     changed: threading.Condition = field(default_factory=threading.Condition)
     links: list[Link] = field(default_factory=list)
-    applied: dict[bytes, int | None] = field(default_factory=dict)  # by subscriber's identity
-    needed_here: set[bytes] = field(default_factory=set)  # those that count only while connected
-    named: dict[str, bytes] = field(default_factory=dict)  # the last identity with each name
+    standings: defaultdict[bytes, Standing] = field(default_factory=lambda: defaultdict(Standing))
     # Only on rank 0:
     absences: dict[str, str] = field(default_factory=dict)  # why a vLLM server is not connected
     scheduler: Scheduler = field(default_factory=Scheduler)
@@ -76,8 +83,12 @@ class Shared:
 
     def holders(self, version: int | None) -> list[bytes]:
         """Gives the subscribers that count as having a version. The caller holds the lock."""
-        gone = self.needed_here - self.connected().keys()
-        return [who for who, own in self.applied.items() if own == version and who not in gone]
+        here = self.connected()
+        return [
+            who
+            for who, own in self.standings.items()
+            if own.version == version and (own.counts_when_gone or who in here)
+        ]
 
 
 @dataclass
@@ -202,7 +213,7 @@ class Link:
                     shared.scheduler.note_progress(self, monotonic())
             case Applied(mark):
                 with shared.changed:
-                    shared.applied[self.identity] = self._own_version(mark)
+                    shared.standings[self.identity].version = self._own_version(mark)
                     shared.changed.notify_all()
             case Refusal(text):
                 LOG.warning("commlib: %s", text)
@@ -214,13 +225,13 @@ class Link:
                 with shared.changed:
                     former = [link for link in shared.links if link.identity == identity]
                     self.name, self.identity = name, identity
-                    if is_named:
-                        if shared.named.setdefault(name, identity) != identity:
-                            shared.needed_here.add(shared.named[name])
-                        shared.named[name] = identity
+                    own = shared.standings[identity]
+                    own.name = name if is_named else None
+                    for other in shared.standings.values():
+                        if is_named and other.name == name and other is not own:
+                            other.counts_when_gone = False  # as this one may be its successor
                     if not counts_when_gone:  # it may be another process, with other weights
-                        shared.needed_here.add(identity)
-                        shared.applied.pop(identity, None)
+                        own.version, own.counts_when_gone = None, False
                     shared.changed.notify_all()
                 for link in former:
                     link.end("the subscriber has connected again")

@@ -193,7 +193,8 @@ class Publisher:
         found = jobs.agree(self._comm, "wait", count, judge, patience)
         if self._comm.rank:  # so that `subscribers` agrees, on a rank that has not heard yet
             with shared.changed:
-                shared.applied.update(dict.fromkeys(found, self._version))
+                for who in found:
+                    shared.standings[who].version = self._version
 
     def subscribers(self) -> list[SubscriberInfo]:
         """Returns each subscriber's `name`, applied `version`, and `bytes_sent` by this rank."""

@@ -99,17 +99,16 @@ class Server:
         shared = self._shared
         with shared.changed:
             here = {link.identity for link in shared.links}
-            shared.applied = {w: v for w, v in shared.applied.items() if w in here or v == newest}
-            known = here | shared.applied.keys()
-            shared.needed_here &= known
-            shared.named = {name: who for name, who in shared.named.items() if who in known}
+            for who, own in list(shared.standings.items()):
+                if who not in here and own.version != newest:
+                    del shared.standings[who]
 
     def subscribers(self) -> list[SubscriberInfo]:
         shared = self._shared
         with shared.changed:
             return [
-                SubscriberInfo(link.name, shared.applied.get(link.identity), link.bytes_sent())
-                for link in shared.connected().values()
+                SubscriberInfo(link.name, shared.standings[who].version, link.bytes_sent())
+                for who, link in shared.connected().items()
             ]
 
     def close(self) -> None:
