@@ -29,7 +29,7 @@ from commlib.cli.bench import messages
 from commlib.cli.bench.gloo_peers import connected
 from commlib.reshard import homes, runs
 from commlib.reshard.claims import Claim
-from commlib.reshard.planner import Orders, Plan
+from commlib.reshard.planner import Orders, Planner
 from commlib.reshard.transfer import BATCH_BYTES, PIECE_BYTES, Schedule
 
 ROUNDS = 7
@@ -251,7 +251,7 @@ def planner(tensors=1000, sources=256, targets=64, length=8192):
     for home in everyone[0]:
         start = time.perf_counter()
         heard = {rank: decode(own[home], type=homes.Sides) for rank, own in enumerate(everyone)}
-        homes.plan_paths(heard, {}, plan := Plan(home, False, True, PIECE_BYTES))
+        homes.plan_paths(heard, {}, plan := Planner(home, False, True, PIECE_BYTES))
         orders[home] = {rank: encode(own) for rank, own in plan.orders.items()}[size - 1]
         seconds.append(time.perf_counter() - start)
     start = time.perf_counter()

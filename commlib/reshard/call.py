@@ -21,7 +21,7 @@ from commlib._kernel import current_call
 from commlib.collectives import calls
 from commlib.collectives.agreement import Agreement, Signature, decoded
 from commlib.collectives.task import Steps, Task
-from commlib.errors import CommError, MismatchError, ProtocolError, UnsupportedType, UsageError
+from commlib.errors import CommError, MismatchError, ProtocolError
 from commlib.gpu.hooks import gpu_of
 from commlib.interrupts import reraise_interrupt
 from commlib.reshard import homes, leaves, offers, reports
@@ -30,15 +30,15 @@ from commlib.reshard.claims import BLOCKED, SCALAR, Piece, united
 from commlib.reshard.fsdp import GatheredCopies
 from commlib.reshard.homes import Findings, Sides
 from commlib.reshard.pieces import Arrays
-from commlib.reshard.planner import Orders, Plan
+from commlib.reshard.planner import Orders, Planner
 from commlib.reshard.replicas import MODULUS, Comparisons
 from commlib.reshard.sharing import find_ties
 from commlib.reshard.transfer import (
     BATCH_BYTES,
     MOST_PIECES,
     PIECE_BYTES,
+    Redistribution,
     Schedule,
-    Transfer,
     by_peer,
 )
 from commlib.runtime.tasks import Refusal
@@ -47,7 +47,6 @@ from commlib.wire.scalars import encode
 
 _MOST_PLANS = 8
 _PLANNING = Signature("planning a reshard")
-_STRICT_ADVICE = "Pass strict=False on every rank if that is meant"
 _decode_told = msgspec.msgpack.Decoder(tuple[str | None, bytes]).decode  # a fault, or a note
 
 _Mail = tuple[Any, Mapping[int, Any]]  # a note or None, and letters by rank
@@ -138,8 +137,7 @@ class Reshard:
         self._warnings: list[str] = []
         try:
             self._cast, self._check = bool(cast), bool(check)
-            if strict is not None and not isinstance(strict, bool):
-                raise UsageError(f"strict must be None, True or False, not {strict!r}")
+            reports.check_strict(strict)
             self._most = min(BATCH_BYTES, limit := view.engine.limit // 2)
             self._obj = leaves.Tree(obj, "obj", view.rank, limit)
             self._out = leaves.Tree(out, "out", view.rank, limit)
@@ -157,9 +155,9 @@ class Reshard:
         calls.run(view, "reshard", self._prepared, timeout, True, name)
         seconds, schedule = view.seconds(timeout), self._agreed.schedule
         left = max(seconds - (monotonic() - start), 0)
-        transfer = partial(Transfer, schedule, self._sources, self._targets, self._tag, seconds)
+        move = partial(Redistribution, schedule, self._sources, self._targets, self._tag, seconds)
         try:
-            calls.run(view, "reshard", transfer, left, True, None)
+            calls.run(view, "reshard", move, left, True, None)
         except BaseException as error:
             partly = "Its out is partly written."
             if self._has_out and isinstance(error, CommError):
@@ -174,7 +172,7 @@ class Reshard:
         self._gathered.drop()
         result = self._out.result()
         for text in self._warnings if self._strict is None else ():
-            warnings.warn(f"reshard: {text}. Pass strict=False if that is meant", stacklevel=3)
+            warnings.warn(reports.warning("reshard", text), stacklevel=3)
         return result
 
     def _prepared(self) -> Reshard:
@@ -212,7 +210,7 @@ class Reshard:
         )
         differing += yield from self._check_values(task)
         if differing and self._refuses:
-            raise _refusal(task, f"{reports.differing(differing)}. {_STRICT_ADVICE}")
+            raise _refusal(task, reports.refusal(reports.differing(differing)))
         if differing and not self._agreed.has_warned_of_scalars:
             self._agreed.has_warned_of_scalars = True
             self._warnings.append(f"{reports.differing(differing)}, and the lowest rank's is taken")
@@ -230,21 +228,24 @@ class Reshard:
         families = united(pair for pairs in ties.values() for pair in pairs)
         letters = homes.by_home(self._claims, families, task.size)
         _, claims = yield from _round(task, lambda: (None, letters), None, Sides)
-        plan = Plan(task.rank, self._cast, check, min(self._most, PIECE_BYTES))
+        planner = Planner(task.rank, self._cast, check, min(self._most, PIECE_BYTES))
         findings, orders = yield from _round(
-            task, lambda: (homes.plan_paths(claims, families, plan), plan.orders), Findings, Orders
+            task,
+            lambda: (homes.plan_paths(claims, families, planner), planner.orders),
+            Findings,
+            Orders,
         )
-        if missing := dict(sorted(each for own in findings.values() for each in own.missing)[::-1]):
+        if missing := homes.missing_in(findings.values()):
             yield from self._refuse_missing(task, missing)
         # An optimizer in `out` has taken its settings from the offers, without a claim.
         taken = tuple([root + leaves.path_of(["param_groups"]) for root in roots])
         paths = [path for own in findings.values() for path in own.unwanted]
         if unwanted := [path for path in paths if not path.startswith(taken)]:
             if self._refuses:
-                raise _refusal(task, f"{reports.unwanted(unwanted)}. {_STRICT_ADVICE}")
+                raise _refusal(task, reports.refusal(reports.unwanted(unwanted)))
             self._warnings.append(reports.unwanted(unwanted))
         agreed = _Agreed(task, orders, findings.values(), self._most)
-        agreed.comparisons = plan.comparisons
+        agreed.comparisons = planner.comparisons
         return agreed
 
     def _refuse_missing(self, task: Task, missing: dict[str, int]) -> Steps[None]:
@@ -298,12 +299,7 @@ class Reshard:
         for peer, scalars in letters.items():
             for number, data in zip(self._agreed.scalars_received[peer], scalars):
                 part = self._out.parts[number]
-                try:
-                    part.value = leaves.unpacked(data)
-                except UnsupportedType as error:
-                    raise UnsupportedType(
-                        f"out{part.claim.path} cannot be filled: {error}"
-                    ) from None
+                part.value = leaves.unpacked_for(part.claim.path, data)
 
     def _checksums(self, task: Task, pieces: list[Piece]) -> Steps[list[int]]:
         """Gives each piece's checksum. GPU pieces are fetched in batches, as a fetch is a wait."""

@@ -37,6 +37,10 @@ class Claim(msgspec.Struct, array_like=True):
         return path_name(self.path)
 
     @property
+    def framework_name(self) -> str:
+        return self.framework.partition(" ")[0]
+
+    @property
     def kind(self) -> str:
         return "a scalar" if self.dtype == SCALAR else f"{readable(self.dtype)}{list(self.shape)}"
 

@@ -53,8 +53,7 @@ def cuts(shape: tuple[int, ...], splits: Splits, local: tuple[int, ...]) -> tupl
     along = [[split for at, split in splits if at == dim] for dim in range(len(shape))]
     both = [tuple(map(rule, runs.whole(shape), along)) for rule in (_left_to_right, _as_fsdp)]
     return tuple(
-        cut if tuple(map(runs.count, cut)) == local or not (all(cut) or all(local)) else None
-        for cut in both
+        cut if runs.shape_of(cut) == local or not (all(cut) or all(local)) else None for cut in both
     )
 
 

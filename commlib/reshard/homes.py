@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping
 import msgspec
 
 from commlib.reshard.claims import BLOCKED, Claim, united
-from commlib.reshard.planner import Plan
+from commlib.reshard.planner import Planner
 
 Sides = tuple[list[Claim], list[Claim]]  # sources, targets
 
@@ -25,6 +25,11 @@ class Findings(msgspec.Struct, array_like=True):
     unwanted: list[str] = []
     compares: bool = False
     moves_scalars: bool = False
+
+
+def missing_in(findings: Iterable[Findings]) -> dict[str, int]:
+    """Gives each path that cannot be had, with the lowest rank that is known to want it."""
+    return dict(sorted(each for own in findings for each in own.missing)[::-1])
 
 
 def home_of(name: str, size: int) -> int:
@@ -44,7 +49,9 @@ def by_home(claims: Sides, families: Mapping[str, str], size: int) -> dict[int, 
     return letters
 
 
-def plan_paths(letters: Mapping[int, Sides], families: Mapping[str, str], plan: Plan) -> Findings:
+def plan_paths(
+    letters: Mapping[int, Sides], families: Mapping[str, str], planner: Planner
+) -> Findings:
     """Plans the paths that fall to this home, from each rank's claims. Raises MismatchError."""
     offered: dict[str, list[Claim]] = defaultdict(list)
     memories: dict[tuple[int, str], list[Claim]] = defaultdict(list)  # by rank and tie
@@ -68,14 +75,14 @@ def plan_paths(letters: Mapping[int, Sides], families: Mapping[str, str], plan: 
         if blocked := [claim.path for claim in sources if claim.dtype == BLOCKED]:
             findings.missing.append((blocked[0], targets[0].rank))
         elif sources:
-            plan.add(sources, targets, origins)
+            planner.add(sources, targets, origins)
         else:  # an empty shard has no memory by which to tell that it is tied
             is_tied = families.get(paths[0]) in supplied
             lacking = [claim for claim in targets if not (is_tied and claim.is_empty)]
             findings.missing += [(claim.path, claim.rank) for claim in lacking[:1]]
     findings.unwanted = [path for path in offered if origins.get(path, path) not in used]
-    findings.compares = bool(plan.comparisons.terms)
-    findings.moves_scalars = any(orders.scalars_sent for orders in plan.orders.values())
-    for rank, terms in plan.comparisons.terms.items():
-        plan.orders[rank].terms = terms
+    findings.compares = bool(planner.comparisons.terms)
+    findings.moves_scalars = any(orders.scalars_sent for orders in planner.orders.values())
+    for rank, terms in planner.comparisons.terms.items():
+        planner.orders[rank].terms = terms
     return findings

@@ -82,10 +82,7 @@ def buffers(template: Any) -> tuple[dict[Cut, Array], Callable[[], Any]]:
     cuts, sharding = [runs.whole(shape)], _sharding(template)
     if sharding is not None:
         cuts = [_cut(i, shape) for i in sharding.addressable_devices_indices_map(shape).values()]
-    filled = {
-        cut: allocate(tuple(map(runs.count, cut)), BY_NAME[name], True)
-        for cut in dict.fromkeys(cuts)
-    }
+    filled = {cut: allocate(runs.shape_of(cut), BY_NAME[name], True) for cut in dict.fromkeys(cuts)}
 
     def made() -> Any:
         if template.weak_type and not shape and filled:

@@ -50,6 +50,14 @@ def unpacked(data: bytes) -> Any:
     return decode_scalars(data, 1)[0]
 
 
+def unpacked_for(path: str, data: bytes) -> Any:
+    """Gives the scalar for this place in `out`."""
+    try:
+        return unpacked(data)
+    except UnsupportedType as error:
+        raise UnsupportedType(f"out{path} cannot be filled: {error}") from None
+
+
 @cache
 def _with_version(framework: str) -> str:
     return f"{framework} {sys.modules[framework].__version__}"

@@ -63,7 +63,7 @@ class Arrays:
 
     def _cast(self, part: Local, values: Any, dtype: str) -> Any:
         if not part.claim.on_gpu:
-            return casts.on_host(values, dtype, part.claim.framework.partition(" ")[0])
+            return casts.on_host(values, dtype, part.claim.framework_name)
         runtime = _runtime(part)
         return values.astype(BY_NAME[dtype]) if runtime is None else runtime.astype(values, dtype)
 
@@ -98,7 +98,7 @@ class Arrays:
         with self._on_stream(part):
             if piece.dtype == part.claim.dtype and runs.is_view(piece.cut, not part.claim.on_gpu):
                 return self._view(part)[runs.subscript(piece.cut, True)], True
-            shape, dtype = tuple(map(runs.count, piece.cut)), dtype_named(piece.dtype)
+            shape, dtype = runs.shape_of(piece.cut), dtype_named(piece.dtype)
             if (runtime := _runtime(part)) is None:
                 return np.empty(shape, dtype), False
             flat = runtime.empty(prod(shape) * dtype.itemsize)

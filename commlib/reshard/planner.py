@@ -40,7 +40,7 @@ class Orders(msgspec.Struct, array_like=True):
     terms: list[Term] = []
 
 
-class Plan:
+class Planner:
     """What one rank has worked out for all, on the arrays that fall to it."""
 
     def __init__(self, home: int, cast: bool, check: bool, piece_bytes: int) -> None:
@@ -89,7 +89,7 @@ class Plan:
         for dim, axis in enumerate(axes):
             for source, cut in held if axis.repeats and self._check else ():
                 if repeats := axis.repeats.get(cut[dim]):
-                    own = runs.whole(tuple(map(runs.count, cut)))
+                    own = runs.whole(runs.shape_of(cut))
                     cuts = [(*own[:dim], places, *own[dim + 1 :]) for places in repeats]
                     self._compare([(source.path, source, each) for each in cuts], targets[0].rank)
 

@@ -1,4 +1,4 @@
-"""The texts about paths that are missing, unwanted or different between ranks."""
+"""The texts about paths that are missing, unwanted or different between ranks, and `strict`."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from heapq import nsmallest
 
+from commlib.errors import UsageError
 from commlib.reshard.claims import path_name
 
 _MOST_SHOWN, _MOST_NEAR = 10, 3
@@ -55,3 +56,16 @@ def unwanted(paths: Iterable[str]) -> str:
 
 def differing(paths: Iterable[str]) -> str:
     return f"ranks have different values for {_listed(paths)}"
+
+
+def check_strict(strict: object) -> None:
+    if not isinstance(strict, bool | None):
+        raise UsageError(f"strict must be None, True or False, not {strict!r}")
+
+
+def refusal(finding: str) -> str:
+    return f"{finding}. Pass strict=False on every rank if that is meant"
+
+
+def warning(caller: str, finding: str) -> str:
+    return f"{caller}: {finding}. Pass strict=False if that is meant"

@@ -27,6 +27,10 @@ def span(start: int, stop: int, step: int = 1) -> Runs:
     return _RUN.pack(start, count, step if count > 1 else 1) if count else b""
 
 
+def shape_of(cut: Cut) -> tuple[int, ...]:
+    return tuple(map(count, cut))
+
+
 def whole(shape: tuple[int, ...]) -> Cut:
     return tuple([span(0, length) for length in shape])
 

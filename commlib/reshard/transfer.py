@@ -126,7 +126,7 @@ class _Window:
         return len(self._on_gpu) < before
 
 
-class Transfer:
+class Redistribution:
     """Is a `Collective`. Receivers ask under `asking_tag`, as a pair may trade both ways.
 
     `seconds` is the caller's timeout, of which this collective may have been given only the rest.

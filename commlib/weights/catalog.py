@@ -48,7 +48,7 @@ class Catalog(msgspec.Struct, array_like=True):
             if claim.dtype == SCALAR:
                 branch[keys[-1]] = leaves.unpacked(scalars[path])
             else:
-                branch[keys[-1]] = ArraySpec(claim.shape, claim.dtype, framework_of(claim), "cpu")
+                branch[keys[-1]] = ArraySpec(claim.shape, claim.dtype, claim.framework_name, "cpu")
         return _plain(top.get(None, _Branch()))
 
 
@@ -86,7 +86,3 @@ def keys_of(path: str) -> list[Any]:
 
 def dotted(path: str) -> str:
     return ".".join(map(str, keys_of(path)))
-
-
-def framework_of(claim: Claim) -> str:
-    return claim.framework.partition(" ")[0]

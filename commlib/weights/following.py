@@ -342,7 +342,7 @@ class Follower:
     def _pull(self, link: _Link, offer: Offer, goal: Goal, number: int) -> None:
         pulls = self._plan(link, goal)
         if pulls.is_strict and (paths := pulls.among_wanted(offer.differing)):
-            raise MismatchError(f"{reports.differing(paths)}. {plans.STRICT_ADVICE}")
+            raise MismatchError(reports.refusal(reports.differing(paths)))
 
         def run(sink: Sink) -> None:
             Pull(link.both, offer.mark[1], sink, self._patience).run(pulls, self._check_open)

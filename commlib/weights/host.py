@@ -13,13 +13,11 @@ from commlib.reshard import casts, runs
 from commlib.reshard.claims import Claim, Piece
 from commlib.reshard.leaves import Local
 from commlib.reshard.pieces import Arrays
-from commlib.weights.catalog import framework_of
-from commlib.weights.messages import shape_of
 
 
 def host_framework(claim: Claim) -> str:
     """Names the framework that holds and casts a host copy of this part."""
-    return "numpy" if (name := framework_of(claim)) == "cupy" else name
+    return "numpy" if (name := claim.framework_name) == "cupy" else name
 
 
 def as_target(values: Array, piece: Piece, claim: Claim) -> Array:
@@ -66,7 +64,7 @@ class Copier:
         values: Array = self.arrays.read(piece)[0]
         if not self._parts[piece.number].claim.on_gpu:
             return values
-        self._cross(values, room := np.empty(shape_of(piece), dtype_named(piece.dtype)))
+        self._cross(values, room := np.empty(runs.shape_of(piece.cut), dtype_named(piece.dtype)))
         return room
 
     def write(self, piece: Piece, values: Array) -> None:

@@ -125,10 +125,6 @@ def decode(data: Any, kind: Any) -> Any:
         raise ProtocolError(f"the other job does not speak as a feed of weights: {error}") from None
 
 
-def shape_of(piece: Piece) -> tuple[int, ...]:
-    return tuple(map(runs.count, piece.cut))
-
-
 def bytes_in(piece: Piece) -> int:
     """Gives a piece's size on the wire. Its `nbytes` is the most that it takes at either end."""
-    return prod(shape_of(piece)) * dtype_named(piece.dtype).itemsize
+    return prod(runs.shape_of(piece.cut)) * dtype_named(piece.dtype).itemsize

@@ -20,7 +20,7 @@ from commlib.errors import MismatchError
 from commlib.reshard import homes, reports
 from commlib.reshard.claims import SCALAR, Claim, Piece, united
 from commlib.reshard.homes import Findings
-from commlib.reshard.planner import Plan
+from commlib.reshard.planner import Planner
 from commlib.reshard.replicas import Comparisons
 from commlib.reshard.transfer import MOST_PIECES
 from commlib.weights.catalog import Catalog
@@ -29,7 +29,6 @@ from commlib.weights.messages import bytes_in, encode
 CHUNK_BYTES, BATCH_BYTES = 2 << 20, 16 << 20
 _SMALL_BYTES = 64 << 10  # pieces of up to this size share chunks
 _ALIGNMENT = 64
-STRICT_ADVICE = "Pass strict=False on every rank if that is meant"
 
 # Gives each of the subscriber's ranks its letter, and lists those that came, of the given type.
 Trade = Callable[[Sequence[Any], Any], list[Any]]
@@ -147,7 +146,7 @@ def plan(
     sides = {first + rank: (list[Claim](), each) for rank, each in enumerate(heard)}
     for rank, each in enumerate(catalog.claims):
         sides[rank] = homes.by_home((each, []), families, size)[home]
-    planner = Plan(home, terms.cast, False, min(CHUNK_BYTES, terms.most))
+    planner = Planner(home, terms.cast, False, min(CHUNK_BYTES, terms.most))
     try:
         findings = homes.plan_paths(sides, families, planner)
         told = [_share(planner, first + rank, findings) for rank in range(size)]
@@ -172,7 +171,7 @@ def plan(
     return Pulls(claims, batches, scalars, compared, comparisons, unwanted, any(stricts), digest)
 
 
-def _share(planner: Plan, rank: int, findings: Findings) -> _Share:
+def _share(planner: Planner, rank: int, findings: Findings) -> _Share:
     share, orders = _Share(None, findings, [], []), planner.orders
     for source, pieces in orders[rank].receives.items():
         share.moves += [(source, *pair) for pair in zip(orders[source].sends[rank], pieces)]
@@ -187,7 +186,7 @@ def _judge(shares: list[_Share], catalog: Catalog, is_strict: bool) -> list[str]
     for share in shares:
         if share.fault is not None:
             raise MismatchError(share.fault)
-    if missing := dict(sorted(each for share in shares for each in share.findings.missing)[::-1]):
+    if missing := homes.missing_in(share.findings for share in shares):
         path = min(missing)
         for start, why in catalog.blocked.items():
             if path.startswith(start):
@@ -196,7 +195,7 @@ def _judge(shares: list[_Share], catalog: Catalog, is_strict: bool) -> list[str]
         raise MismatchError(reports.missing(path, missing[path], len(missing) - 1, offered))
     unwanted = [path for share in shares for path in share.findings.unwanted]
     if unwanted and is_strict:
-        raise MismatchError(f"{reports.unwanted(unwanted)}. {STRICT_ADVICE}")
+        raise MismatchError(reports.refusal(reports.unwanted(unwanted)))
     return unwanted
 
 

@@ -15,9 +15,9 @@ from commlib.errors import UnsupportedType, UsageError
 from commlib.reshard import casts, homes, leaves
 from commlib.reshard.claims import BLOCKED, SCALAR, Claim, Piece, united
 from commlib.reshard.leaves import Local
-from commlib.reshard.planner import Plan
+from commlib.reshard.planner import Planner
 from commlib.reshard.transfer import PIECE_BYTES
-from commlib.weights.catalog import Catalog, framework_of
+from commlib.weights.catalog import Catalog
 from commlib.weights.host import host_framework
 from commlib.weights.messages import decode, encode
 from commlib.weights.walks import Walker
@@ -60,7 +60,7 @@ class Sources:
             dtype = self._dtype
             if (reason := part.adapter.holds(dtype)) is not None:
                 raise UnsupportedType(f"obj{claim.path} cannot be cast: {reason}")
-        is_kept = host_framework(claim) == framework_of(claim)
+        is_kept = host_framework(claim) == claim.framework_name
         framework = claim.framework if is_kept else f"numpy {np.__version__}"
         facts = {"dtype": dtype, "framework": framework, "on_gpu": False, "is_dense": True}
         return msgspec.structs.replace(claim, **facts)
@@ -102,10 +102,10 @@ class Layout:
         claims = [claim for own, _ in each for claim in own if claim.path not in blocked]
         for claim in claims:
             by_path[claim.path].append(claim)
-        plan, origins = Plan(0, False, check, PIECE_BYTES), united(homes.ties_in(claims))
+        planner, origins = Planner(0, False, check, PIECE_BYTES), united(homes.ties_in(claims))
         for sources in by_path.values():
-            plan.add(sources, [_wanting_nothing(sources[0])], origins)
-        self.comparisons = plan.comparisons
+            planner.add(sources, [_wanting_nothing(sources[0])], origins)
+        self.comparisons = planner.comparisons
 
     def compared(self, rank: int) -> list[Piece]:
         """Lists the pieces whose hashes a rank must report with each version."""

@@ -17,15 +17,16 @@ import numpy as np
 
 from commlib.arrays.dtypes import BYTE, Array, dtype_named
 from commlib.errors import MismatchError
+from commlib.reshard import runs
 from commlib.reshard.claims import Piece
 from commlib.weights import deltas
 from commlib.weights.host import as_target
-from commlib.weights.messages import Offer, shape_of
+from commlib.weights.messages import Offer
 from commlib.weights.plans import Batch, Chunk, Pulls
 
 
 def typed(data: Array, piece: Piece) -> Array:
-    return data.view(dtype_named(piece.dtype)).reshape(shape_of(piece))
+    return data.view(dtype_named(piece.dtype)).reshape(runs.shape_of(piece.cut))
 
 
 def _mapped_file(nbytes: int) -> mmap.mmap:
@@ -137,10 +138,10 @@ class Staging:
         return 0 if self.receipt is None else self.receipt.number
 
     def find(self, number: int) -> Copy | None:
-        whole = [each for each in (self.current, self._spare) if each and each.receipt]
-        return next(
-            (each for each in whole if each.receipt and each.receipt.number == number), None
-        )
+        for copy in (self.current, self._spare):
+            if copy and copy.receipt and copy.receipt.number == number:
+                return copy
+        return None
 
     def is_free(self) -> bool:
         """True if the next transfer may begin."""

@@ -17,7 +17,7 @@ from commlib.errors import BackendUnavailable, CommError, CommTimeout
 from commlib.reshard import homes, leaves, runs
 from commlib.reshard.claims import SCALAR, Claim, Piece, united
 from commlib.weights import jobs
-from commlib.weights.catalog import Catalog, dotted, framework_of
+from commlib.weights.catalog import Catalog, dotted
 from commlib.weights.messages import HEARTBEAT, Offer
 from commlib.weights.plans import Batch, Chunk, Pulls, whole_bytes
 from commlib.weights.pulling import BrokenOff
@@ -47,7 +47,7 @@ def whole_claims(catalog: Catalog) -> list[Claim]:
 def _wrapped(values: Array, claim: Claim) -> Any:
     """Gives an array of the publisher's framework, or NumPy's if that cannot hold it here."""
     with suppress(BackendUnavailable):
-        if (adapter := adapter_named(framework_of(claim))).holds(claim.dtype) is None:
+        if (adapter := adapter_named(claim.framework_name)).holds(claim.dtype) is None:
             return adapter.wrap(values)
     return values
 

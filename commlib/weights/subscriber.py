@@ -78,8 +78,7 @@ class Subscriber:
         def check() -> tuple[bool, bool, bool]:
             nonlocal goal
             launch.parse_address(address)
-            if not isinstance(strict, bool | None):
-                raise UsageError(f"strict must be None, True or False, not {strict!r}")
+            reports.check_strict(strict)
             if not isinstance(name, str | None):
                 raise UsageError(f"name must be a str, not {name!r}")
             if not isinstance(secret, str | bytes | None):
@@ -92,10 +91,8 @@ class Subscriber:
         def judge(facts: list[tuple[bool, bool, bool]]) -> list[Any]:
             casts, functions, outs = zip(*facts)
             jobs.same(casts, "cast"), jobs.same(functions, "callable(out)")
-            default = f"{socket.gethostname()}:{os.getpid()}"
-            return [(default if name is None else name, jobs.new_identity(), any(outs))] * len(
-                facts
-            )
+            chosen = f"{socket.gethostname()}:{os.getpid()}" if name is None else name
+            return [(chosen, jobs.new_identity(), any(outs))] * len(facts)
 
         chosen, identity, self._has_out = jobs.agree(comm, "Subscriber", check, judge)
         self.name: str = chosen
@@ -283,8 +280,7 @@ class Subscriber:
         for text in texts if self._strict is None else ():
             if text not in self._warned:
                 self._warned.add(text)
-                message = f"Subscriber: {text}. Pass strict=False if that is meant"
-                warnings.warn(message, stacklevel=stacklevel)
+                warnings.warn(reports.warning("Subscriber", text), stacklevel=stacklevel)
 
     def stream(self, *, at_least: int | None = None, timeout: float | None = None) -> Stream:
         """Returns an iterator over the newest version's (name, whole array) pairs.

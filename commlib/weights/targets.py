@@ -10,7 +10,7 @@ import numpy as np
 
 from commlib.arrays.dtypes import BY_NAME, Array
 from commlib.communicator import Communicator
-from commlib.errors import MismatchError, UnsupportedType, UsageError
+from commlib.errors import MismatchError, UsageError
 from commlib.objects import classes
 from commlib.reshard import leaves
 from commlib.reshard.claims import SCALAR, Claim, Piece
@@ -24,8 +24,7 @@ from commlib.weights.walks import Walker
 
 def is_function(out: Any) -> bool:
     """True for something that makes the target, and not for a model that can be called."""
-    kind = type(out)
-    is_tree = classes.registered(kind) is not None or classes.own_recipe(kind) is not None
+    is_tree = classes.own_recipe(type(out)) is not None
     return callable(out) and not (is_tree or is_a(out, "torch.nn", "Module"))
 
 
@@ -38,10 +37,7 @@ def _retyped(piece: Piece, claim: Claim) -> Piece:
 def _scalars(receipt: Receipt) -> Iterator[tuple[int | Piece, Any]]:
     """Gives each target that a published scalar fills, with the value in the target's form."""
     for path, target in receipt.pulls.scalars:
-        try:
-            value = leaves.unpacked(receipt.offer.scalars[path])
-        except UnsupportedType as error:
-            raise UnsupportedType(f"out{path} cannot be filled: {error}") from None
+        value = leaves.unpacked_for(path, receipt.offer.scalars[path])
         yield target, np.array(value, BY_NAME[target.dtype]) if isinstance(target, Piece) else value
 
 
