@@ -740,8 +740,8 @@ cdef void sleep(Engine engine, double seconds, double lightly) noexcept:
             sched_yield()
         elif load_word(words + RINGS) == ticket:
             sleep_on(words + RINGS, ticket, seconds - max(lightly, 0))
+        add_word(words + SLEEPERS, -1)  # or each frame would ring until this thread has the GIL
     engine.sleepers -= 1
-    add_word(words + SLEEPERS, -1)
 
 
 cdef int work(Engine engine, bint may_block) except -1:

@@ -189,7 +189,9 @@ class Reduce(Reduction):
 
     def exchange(self, task: Task) -> Steps[None]:
         if self._agrees:
-            self._notes = yield from agreement.agree(task, self._signature, self._note, self._riders)
+            self._notes = yield from agreement.agree(
+                task, self._signature, self._note, self._riders
+            )
         if self.layout.gpu_sizes:
             yield from self._reduce_on_gpu(task)
         if not self.plan.rides:

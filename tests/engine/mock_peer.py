@@ -8,6 +8,7 @@ import numpy as np
 
 from commlib._kernel import RING_BYTES, Receive, Region, Ring
 from commlib.runtime.engine import Engine
+from commlib.runtime.guard import guarded
 from commlib.runtime.view import GroupView
 from commlib.wire import frames
 
@@ -16,7 +17,7 @@ HEAD = struct.Struct("<QBBHIQQ")  # length, kind, flags, lanes, credit, group, t
 MESSAGE, NOTE, CONTROL, LONG, PIECE, CREDIT, ASK, LOAN, PULL, SEAL = range(1, 11)
 TAKEN, WANTED, ATTACHED, SWITCH = range(11, 15)
 FRAME_LANE, HELLO_LANE, PULL_LANE = range(3)
-WRITTEN_AT, RECORDS_AT, RING = 128, 4096, 384 << 10
+WRITTEN_AT, PREVIEW_AT, RECORDS_AT, RING = 128, 136, 4096, 384 << 10
 
 LIMIT = 1 << 20
 PAYLOAD = np.random.default_rng(0).bytes(2 * LIMIT)
@@ -73,5 +74,5 @@ class MockPeer:
     def post(self, out=None, needs_python=False):
         receive = Receive(self.group, "recv", self.peer, 0, False)
         receive.out, receive.needs_python = out, needs_python
-        receive.post()
+        guarded(receive.start)
         return receive

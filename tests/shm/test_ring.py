@@ -16,6 +16,7 @@ from test_wire import frame_of
 import commlib
 from commlib._kernel import Neighbour, Receive, Send, State
 from commlib.runtime.engine import Engine
+from commlib.runtime.guard import guarded
 from commlib.runtime.view import GroupView
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux shares memory")
@@ -62,6 +63,33 @@ def test_frames_and_payloads_arrive_whole_and_in_order(seed, may_copy):
         assert sender.engine.polls < 100_000, "they are stuck"
     assert [bytes(receive.deliver(False)) for receive in receives] == data
     assert not (sender.engine.is_moving() or receiver.engine.is_moving())
+
+
+def warm_up(mock, array):
+    for _ in range(2):
+        receive = mock.post()
+        mock.say(frame_of(array))
+        mock.engine.step(True)
+        assert np.array_equal(receive.deliver(False), array)
+
+
+@pytest.mark.parametrize("then", ["kept", "withdrawn", "replaced", "moved", "reshaped"])
+def test_values_that_were_copied_early_count_only_if_their_preview_stands(then):
+    """The frame differs from its preview, as no true one would, to show which of them was read."""
+    mock, (old, early, late) = wire.MockPeer(), (np.full(40_000, n, np.uint8) for n in (1, 2, 3))
+    mock.share_memory(None)
+    warm_up(mock, old)
+    receive, frame, at = mock.post(), frame_of(early), wire.RECORDS_AT + mock.written
+    mock.coming[at : at + len(frame)] = frame
+    preview = 1 << 40 | (at + frame.index(early.tobytes())) << 20 | 16_384
+    struct.pack_into("<Q", mock.coming, wire.PREVIEW_AT, preview)
+    mock.engine.step(True)
+    preview = {"withdrawn": 0, "replaced": preview + (1 << 40)}.get(then, preview)
+    struct.pack_into("<Q", mock.coming, wire.PREVIEW_AT, preview)
+    message = {"moved": [late], "reshaped": late.view(np.int8)}.get(then, late)
+    mock.say(frame_of(message))
+    late[: 16_384 * (then == "kept")] = 2
+    assert np.array_equal(guarded(receive.wait, 30), message)
 
 
 @pytest.fixture
@@ -125,21 +153,26 @@ def test_no_state_of_a_peers_ring_crashes_a_rank_or_gets_past_out(process):
                 claims = [rng.choice([1, 2, 3, 0xFFFF]), 1, 0, address + 4096, address + 4096]
                 claims[rng.randrange(5)] = rng.choice(words)
                 struct.pack_into("<5Q", mock.going, 256, *claims)
-            case 7 if rng.random() < 0.3:  # how far the peer has written
-                count = rng.choice([*words, mock.written + 64, max(mock.written - 64, 0)])
-                struct.pack_into("<Q", mock.coming, wire.WRITTEN_AT, count)
             case 6 if engine.failure is None:
                 message = rng.choice([sent, sent[:60_000], bytes(150_000)])
                 Send(mock.group, "send", mock.peer, 0, False).submit(message, wire.LIMIT)
+            case 7 if rng.random() < 0.1:  # how far the peer has written
+                count = rng.choice([*words, mock.written + 64, max(mock.written - 64, 0)])
+                struct.pack_into("<Q", mock.coming, wire.WRITTEN_AT, count)
+            case 7:
+                place, length = (rng.choice([*words, 0xFFFFF]) & 0xFFFFF for _ in range(2))
+                struct.pack_into("<Q", mock.coming, wire.PREVIEW_AT, place << 20 | length)
 
     for seed in range(ROUNDS):
         rng, mock = random.Random(seed), wire.MockPeer()
         engine, memory = mock.engine, np.zeros(LARGE + 2 * MARGIN, np.uint8)
         mock.share_memory(Neighbour(pid, address, ONES + (rng.random() < 0.3), -1))
+        if seed % 3 == 0:  # so that a receive makes its array ahead
+            warm_up(mock, np.ones(40_000, np.uint8))
         receives = [mock.post(memory[MARGIN:-MARGIN]), mock.post()][: rng.randrange(3)]
         Send(mock.group, "send", mock.peer, 0, False).submit(sent, wire.LIMIT)
         try:
-            for _ in range(30):
+            for _ in range(rng.choice([10, 30, 30])):
                 disturb(rng, mock, engine)
                 engine.clock_offset += 0.01
                 engine.step(True)
