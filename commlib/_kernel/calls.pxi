@@ -12,7 +12,6 @@ cdef inline Call running_call():
 
 @cython.final
 @cython.no_gc
-@cython.freelist(8)
 cdef class Call:
     """Remembers what a public call has started, so that any exception can undo it."""
     cdef public Engine engine
@@ -44,18 +43,20 @@ cdef class Call:
 
 
 ctypedef object (*Body)(Call, object, object)
+cdef Call blank_call = None
 
 
 cdef object run_guarded(Body body, first, second):
     """Runs a public call, which any exception undoes."""
-    global this_threads_call
+    global this_threads_call, blank_call
     if this_threads_call != NULL:
         raise UsageError(
             "commlib was called from a signal handler, or a finalizer, that interrupted "
             "another commlib call. Only close and abort are allowed there. Set a flag, and "
             "act on it later"
         )
-    cdef Call call = Call.__new__(Call)
+    cdef Call call = blank_call if blank_call is not None else Call.__new__(Call)
+    blank_call = None
     this_threads_call = <void*>call
     try:
         result = body(call, first, second)
@@ -68,6 +69,8 @@ cdef object run_guarded(Body body, first, second):
             call.unwind(interrupt)
             raise
         raise
+    call.engine = call.send = call.receive = call.what = call.in_step = call.afterwards = None
+    call.is_critical, blank_call = False, call
     return result
 
 
@@ -109,6 +112,7 @@ cdef class Operation:
     cdef public object handle  # a weak reference to the user's request
     cdef public bint fills_out, on_gpu, outlasts_failure
     cdef public bint is_slow  # whether its work may import a package or run the user's code
+    cdef bint is_settled  # all that a wait has left to do is to give the result
     cdef list observers
     cdef int waiters  # the threads that will do its work as soon as it is due
     cdef long worker  # the thread that is doing its work outside the lock
@@ -170,10 +174,14 @@ cdef class Operation:
         Operation.check_outcome(self)
         return self.deliver(False)
 
-    cpdef wait(self, timeout):
+    def wait(self, timeout):
+        return self.wait_in(running_call(), timeout)
+
+    @cython.final
+    cdef object wait_in(self, Call call, timeout):
         """Waits as a request does, and gives the same result every time."""
         seconds = self.group.seconds_for(timeout)
-        note_call(running_call(), self)
+        note_call(call, self)
         if not self.finished and not wait(self.group.engine, self, seconds):
             raise self.group.still_pending(self, seconds)
         Operation.collect(self)
@@ -186,6 +194,7 @@ cdef class Operation:
         Operation.check_outcome(self)
         self.deliver_once(True)
         self.release()
+        self.is_settled = True
 
     cdef int deliver_once(self, bint is_waiter) except -1:
         if not self.collected:
@@ -707,6 +716,7 @@ cdef object call_isend(Call call, _, tuple arguments):
     group, obj, dst, tag = arguments
     send = (<Group>group).make_send("isend", dst, tag, False)
     send.start_in(call, obj)
+    send.is_settled = send.state == DONE and send.layout is None
     return Operation.detach(send)
 
 
@@ -722,13 +732,14 @@ cdef object call_irecv(Call call, _, tuple arguments):
     group, name, src, tag, out, framework, device = arguments
     receive = (<Group>group).make_receive(name, src, tag, out, framework, device, False)
     receive.start_in(call)
-    receive.advance(not receive.group.engine.threaded)
+    if receive.state == MATCHED:
+        receive.advance(not receive.group.engine.threaded)
     receive.group.check_failure()
     return Operation.detach(receive)
 
 
 cdef object call_wait(Call call, Operation operation, timeout):
-    return Operation.wait(operation, timeout)
+    return operation.wait_in(call, timeout)
 
 
 SEND, ISEND = guard(<Body>call_send), guard(<Body>call_isend)
@@ -737,7 +748,11 @@ RECV, IRECV = guard(<Body>call_recv), guard(<Body>call_irecv)
 
 def wait_for(Handle request not None, timeout, /):
     """Needs no subscript, as a request keeps its result."""
-    return run_guarded(<Body>call_wait, request._operation, timeout)
+    operation = request._operation
+    if operation.is_settled and operation.error is None:
+        operation.group.seconds_for(timeout)
+        return operation.result
+    return run_guarded(<Body>call_wait, operation, timeout)
 
 
 cdef inline int64_t small_number(value) noexcept:
