@@ -319,7 +319,7 @@ cdef inline int write_message(
 cdef class Send(Operation):
     cdef public object slot  # its GPU payloads
     cdef public bint is_paced
-    cdef readonly list payloads  # those on the host
+    cdef list payloads  # those on the host
     cdef readonly uint64_t serial
     cdef readonly bint on_host, on_link  # whether each of those parts is still in flight
     cdef Packed staged
@@ -329,6 +329,9 @@ cdef class Send(Operation):
     cdef Py_ssize_t nbytes, index, offset
     cdef int lane
     cdef bint is_moving
+
+    def host_payloads(self):
+        return [memoryview(each) for each in self.payloads or ()]
 
     def start(self, obj):
         self.start_in(running_call(), obj)

@@ -302,10 +302,10 @@ class Packed:
 class Send(Operation):
     slot: Any
     is_paced: bool
-    payloads: list[memoryview] | None
     serial: int
     on_host: bool
     on_link: bool
+    def host_payloads(self) -> list[memoryview]: ...
     def start(self, obj: Any) -> None: ...
     def submit(self, obj: Any, limit: int) -> None: ...
 

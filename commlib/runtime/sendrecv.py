@@ -53,9 +53,9 @@ def sendrecv(
         raise _reworded(error, f"{error} {outcome(send)}") from None
 
 
-def _large_arrays(send: Send) -> list[memoryview] | None:
+def _large_arrays(send: Send) -> list[memoryview]:
     if send.layout is None or send.finished:
-        return send.payloads
+        return send.host_payloads()
     return [memory_of(send.layout.leaves[index].data) for index in send.layout.host_payloads]
 
 
