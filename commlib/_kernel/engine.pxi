@@ -133,6 +133,8 @@ cdef class Engine:
         if self.dozing:
             self.dozing = False
             self.alarm.put(None)
+        elif self.sleepers:
+            ring_bell(self.bell)
 
     def notify(self):
         """Ends any sleep, as a transfer of the backend's has ended. It needs no lock."""
@@ -170,7 +172,19 @@ cdef class Engine:
         return progress != self.progress
 
     def pause(self, Py_ssize_t progress, double quiet, double most):
-        pause(self, progress, quiet, most, self.wakes)
+        pause(self, progress, quiet, most, self.will_be_woken())
+
+    cpdef bint will_be_woken(self) except -1:
+        """True if whatever is under way will end a sleep, so that nobody needs to poll for it."""
+        cdef Peer peer
+        if self.wakes or self.bell is None or self.natives or self.gpu_in_use:
+            return self.wakes
+        for peer in self.polled:
+            if peer.state != OPEN or not (peer.coming.is_shared and peer.going.is_shared):
+                return False
+            if peer.backend.sending or peer.backend.outgoing or peer.backend.incoming:
+                return False
+        return len(self.polled) > 0
 
     def is_moving(self):
         """True if frames or payloads are on their way that this rank should help along."""
@@ -702,11 +716,13 @@ cdef int pause(
     if not sleeps and (quiet < 0.002 or engine.now() < engine.busy_until and (
             engine.natives or engine.is_moving())):
         seconds = 0
-    elif engine.wakes:  # waking for nothing takes the processor from the transport's own threads
-        is_timed = engine.held or engine.deferred or engine.gpu_in_use or engine.talks_to_itself
+    elif sleeps or engine.wakes:  # waking for nothing takes the processor from other threads
+        is_timed = engine.held or engine.asks or engine.discards or engine.deferred
+        is_timed = is_timed or engine.gpu_in_use or engine.talks_to_itself
         for peer in engine.polled:
             is_timed = is_timed or peer.unsent or peer.going.is_shared and peer.going.outgoing
-        seconds = min(max(quiet / 8, 0.0002 if is_timed else 0.005), 0.1 if quiet > 1 else 0.02)
+        least = 0.0002 if is_timed else 0.005 if engine.waiters else 0.02
+        seconds = min(max(quiet / 8, least), 0.1 if quiet > 1 else 0.02)
     seconds = max(min(seconds, most), 0)
     if engine.bell is None:
         engine.backend.idle(seconds)

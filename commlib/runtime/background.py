@@ -29,6 +29,7 @@ class Background:
     def stop(self) -> None:
         self._stopped = True
         self._engine.alarm.put(None)
+        self._engine.notify()
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join()
 
@@ -67,7 +68,7 @@ class Background:
                 swept, progress = now, engine.progress
                 if moved := guarded(self._step, True):
                     active = moved_at = now
-                if urgent or (not calling and (moved or engine.wakes)):
+                if urgent or (not calling and (moved or engine.will_be_woken())):
                     if not moved:
                         engine.pause(progress, now - (moved_at if urgent else active), _LONGEST_NAP)
                     continue
