@@ -48,6 +48,17 @@ def _use_the_standin_without_a_gpu():
 
 
 _use_the_standin_without_a_gpu()
+# A rank that waits inside MPICH then sleeps, and leaves its core to the rank that it waits for.
+os.environ.setdefault("MPIR_CVAR_CH4_PROGRESS_THROTTLE", "1")
+os.environ.setdefault("MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT", "256")
+if os.environ.get("SOAK"):
+    os.environ["WARM_FULL_EXIT"] = "1"
+
+
+@pytest.fixture
+def full_exit(monkeypatch):
+    """Has warm jobs run torch's C++ destructors, where a thread that is left may crash or hang."""
+    monkeypatch.setenv("WARM_FULL_EXIT", "1")
 
 
 @pytest.fixture(autouse=True)

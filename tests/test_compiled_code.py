@@ -216,7 +216,8 @@ def test_commlib_imports_no_torch_and_either_may_come_first(first, tmp_path):
             assert [double(torch.tensor(n)).item() for n in (1, 2)] == [3, 5]
         assert torch._dynamo.utils.counters["frames"]["total"] == 2
     """
-    result = jobs.run([sys.executable, jobs.script(tmp_path, source)])
+    python = sys.executable if first == "pass" else jobs.WARM
+    result = jobs.run([python, jobs.script(tmp_path, source)])
     assert result.code == 0, result.output
 
 

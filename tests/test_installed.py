@@ -130,7 +130,8 @@ def test_the_wheel_holds_three_typed_packages(installed):
 def test_a_send_works_under_each_launcher(installed, launcher, backend):
     site, script = installed / "site", jobs.script(installed, SEND)
     env = {"PYTHONPATH": str(site), "COMMLIB_COMPILED": "0"}  # which is accepted, and does nothing
-    result = jobs.run(launcher(2, script), env, cwd=installed)
+    python = jobs.WARM if backend == "torch" else sys.executable
+    result = jobs.run(launcher(2, script, python=python), env, cwd=installed)
     expected = f"{backend} 6 {site}/commlib/__init__.py {site}/commlib_backends/__init__.py"
     assert result.code == 0 and expected in result.output, result.output
 

@@ -55,8 +55,8 @@ def test_mpirun_joins_torchrun_in_either_order(tmp_path, delays):
 def test_jobs_on_two_hosts_need_only_the_address_and_the_secret(tmp_path, hosts):  # noqa: F811
     path, address = jobs.script(tmp_path, JOB), f"{ADDRESSES[0]}:29600"
     commands = [
-        jobs.under_mpirun(2, path, "listen", address, 0),
-        jobs.under_torchrun(2, path, "connect", address, 0),
+        jobs.under_mpirun(2, path, "listen", address, 0, python=jobs.WARM),
+        jobs.under_torchrun(2, path, "connect", address, 0, python=jobs.WARM),
     ]
     inside = [["ip", "netns", "exec", host, *command] for host, command in zip(hosts, commands)]
     check_both_jobs(inside, {"COMMLIB_SECRET": SECRET})

@@ -32,7 +32,7 @@ SCENES = [
 
 @pytest.mark.job
 @pytest.mark.parametrize("scene", SCENES, ids=lambda scene: "-".join(map(str, scene)))
-def test_scene(scene):
+def test_scene(scene, full_exit):
     result = jobs.run([jobs.WARM, Path(__file__).with_name("mishaps.py"), *scene], deadline=240)
     assert result.code == 0 and "all well" in result.output, result.output
 

@@ -17,7 +17,7 @@ rank = next(int(os.environ[name]) for name in names if name in os.environ)
 Path(folder, f"pid{rank}").write_text(str(os.getpid()))
 # Only silence has to wait for the timeout. Any other fault must be noticed long before it.
 silent = fault == "stop" or phase == "start"
-big = np.full(16 << 20, 7, np.int32)
+big = np.full(10 if phase == "start" else 16 << 20, 7, np.int32)
 
 
 def go_wrong(comm):

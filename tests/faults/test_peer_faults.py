@@ -52,6 +52,7 @@ def outcomes(request, tmp_path_factory):
     backend, _, apart = request.param.partition(" ")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("COMMLIB_SHARED_MEMORY", str(not apart))
+        patch.setenv("WARM_FULL_EXIT", apart)  # where gloo's threads are in mid-transfer
         (run_on_mpi if backend == "mpi" else run_on_torch)(folders)
     return backend, folders
 

@@ -34,7 +34,8 @@ SCRIPT = """
 
 
 def start(backend, hosts, arguments):  # noqa: F811
-    inside = [["ip", "netns", "exec", host, sys.executable, *arguments] for host in hosts]
+    python = jobs.WARM if backend == "torch" else sys.executable
+    inside = [["ip", "netns", "exec", host, python, *arguments] for host in hosts]
     if backend == "torch":
         env = {"WORLD_SIZE": "2", "MASTER_ADDR": ADDRESSES[0], "MASTER_PORT": "29500"}
         env["GLOO_SOCKET_IFNAME"] = "cable"
@@ -49,7 +50,7 @@ def start(backend, hosts, arguments):  # noqa: F811
 
 
 @pytest.mark.parametrize("backend", ["mpi", "torch"])
-def test_working_and_then_cut(backend, hosts, tmp_path):  # noqa: F811
+def test_working_and_then_cut(backend, hosts, tmp_path, full_exit):  # noqa: F811
     processes = start(backend, hosts, [jobs.script(tmp_path, SCRIPT), backend, tmp_path])
     try:
         end = time.monotonic() + 90

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import sys
 import threading
 import time
 from functools import partial
@@ -222,7 +221,7 @@ def test_a_rank_may_close_long_before_its_peer(comm, whole):
 
 
 @pytest.mark.job
-def test_a_rank_may_close_after_its_peers_process_has_ended(tmp_path):
+def test_a_rank_may_close_after_its_peers_process_has_ended(tmp_path, full_exit):
     source = """
         import os, sys, threading, time, commlib, cupy
         rank, address = int(sys.argv[1]), sys.argv[2]
@@ -234,13 +233,13 @@ def test_a_rank_may_close_after_its_peers_process_has_ended(tmp_path):
         assert rank or "commlib-gpu-close" not in [each.name for each in threading.enumerate()]
     """
     script, address = jobs.script(tmp_path, source), f"127.0.0.1:{jobs.free_ports(1)[0]}"
-    ranks = [jobs.start([sys.executable, script, rank, address]) for rank in (1, 0)]
+    ranks = [jobs.start([jobs.WARM, script, rank, address]) for rank in (1, 0)]
     for result in [jobs.finish(rank, 60) for rank in ranks]:
         assert result.code == 0 and "Traceback" not in result.output, result.output
 
 
 @pytest.mark.job
-def test_a_rank_may_close_while_its_peers_process_is_ending(tmp_path):
+def test_a_rank_may_close_while_its_peers_process_is_ending(tmp_path, full_exit):
     source = """
         import atexit, pathlib, sys, threading, time
         rank, address = int(sys.argv[1]), sys.argv[2]
@@ -264,7 +263,7 @@ def test_a_rank_may_close_while_its_peers_process_is_ending(tmp_path):
             assert not is_stuck
     """
     script, address = jobs.script(tmp_path, source), f"127.0.0.1:{jobs.free_ports(1)[0]}"
-    ranks = [jobs.start([sys.executable, script, rank, address], cwd=tmp_path) for rank in (0, 1)]
+    ranks = [jobs.start([jobs.WARM, script, rank, address], cwd=tmp_path) for rank in (0, 1)]
     for result in [jobs.finish(rank, 90) for rank in ranks]:
         assert result.code == 0 and "Traceback" not in result.output, result.output
 

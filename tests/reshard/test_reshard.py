@@ -2,7 +2,6 @@
 
 import dataclasses
 import gc
-import sys
 import tracemalloc
 import weakref
 from collections import namedtuple
@@ -400,7 +399,7 @@ def test_a_sender_that_is_killed_leaves_out_partly_written_and_says_so(tmp_path,
             print("blamed", error.rank, "partly written" in str(error))
         print("then", comm.shrink().reshard(7, out=0))
     """
-    command = [sys.executable, "-m", "commlib", "run", "-n3", "--keep-going"]
+    command = [jobs.WARM, "-m", "commlib", "run", "-n3", "--keep-going"]
     output = jobs.run(
         [*command, jobs.script(tmp_path, source)], {"COMMLIB_SHARED_MEMORY": shared}
     ).output

@@ -32,14 +32,14 @@ SCRIPT = """
 ONCE, TWICE = "in use with 1 peer; large arrays are copied once", "are copied twice"
 
 
-def run_pair(tmp_path, before="", after="", around=((), ())):
+def run_pair(tmp_path, before="", after="", pythons=([jobs.WARM], [jobs.WARM])):
     """Gives each rank's output."""
     path = jobs.script(tmp_path, SCRIPT.format(before=before, after=after))
     env = ENV | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
     env["MASTER_PORT"] = str(jobs.free_ports(1)[0])
     started = [
-        jobs.start([*prefix, sys.executable, path], env | {"RANK": str(rank)})
-        for rank, prefix in enumerate(around)
+        jobs.start([*python, path], env | {"RANK": str(rank)})
+        for rank, python in enumerate(pythons)
     ]
     results = [jobs.finish(process) for process in started]
     assert not any(result.code for result in results), results
@@ -62,13 +62,13 @@ def unshare(*options):
     ids=["tiny", "full", "missing"],
 )
 def test_dev_shm_plays_no_part(tmp_path, mount):
-    inside = [*unshare("--mount"), "sh", "-c", f'{mount} && exec "$@"', "sh"]
-    assert all(ONCE in output for output in run_pair(tmp_path, around=[inside] * 2))
+    inside = [*unshare("--mount"), "sh", "-c", f'{mount} && exec "$@"', "sh", jobs.WARM]
+    assert all(ONCE in output for output in run_pair(tmp_path, pythons=[inside] * 2))
 
 
 def test_a_rank_in_another_pid_namespace_stays_on_the_backend(tmp_path):
     inside = unshare("--pid", "--fork", "--mount-proc")
-    for output in run_pair(tmp_path, around=[(), inside]):
+    for output in run_pair(tmp_path, pythons=[[jobs.WARM], [*inside, sys.executable]]):
         assert "not in use with 1 peer" in output
 
 

@@ -141,6 +141,7 @@ def test_commlib_run_takes_a_module_and_passes_on_no_outer_rank(tmp_path, launch
     last = "    import sys; from . import other; print(comm.rank, other.value, sys.argv[1:])"
     jobs.script(tmp_path / "package", SUM + last, "train.py")
     command = [f"{sys.prefix}/bin/commlib", "run", "--launcher", launcher, "-m", "package.train"]
+    command.insert(0, jobs.WARM if launcher == "torchrun" else sys.executable)
     result = jobs.run([*command, "-n", "5"], ALONE | {"PMI_RANK": "0", "PMI_SIZE": "1"}, tmp_path)
     assert result.code == 0 and "[rank 1] 1 7 ['-n', '5']" in result.output, result.output
 

@@ -73,7 +73,7 @@ def test_ranks_that_make_no_world_all_say_why(tmp_path, address, places, text):
 
 
 SPAWNS = """
-    import os, signal, sys, time
+    import multiprocessing, os, signal, sys, time
     from pathlib import Path
     import commlib, numpy as np, pytest
 
@@ -96,6 +96,7 @@ SPAWNS = """
         raise KeyError("the cause") if what == "raise" else Odd(1, 2)
 
     if __name__ == "__main__":
+        multiprocessing.set_executable(warm := sys.argv[1])
         results = commlib.spawn(work, 2, args=["sum"], timeout=60)
         assert [(r["rank"], r["big"].sum()) for r in results] == [(0, 2e5), (1, 2e5)]
         for what, kind, text in [
@@ -104,6 +105,8 @@ SPAWNS = """
             ("kill", commlib.PeerError, "rank 1 ended with signal 9"),
             ("object", commlib.UnsupportedType, "the result is"),
         ]:
+            # A warm rank is no child of this process, so it proves nothing about what is left.
+            multiprocessing.set_executable(sys.executable if what in ("raise", "kill") else warm)
             with pytest.raises(kind, match=text):
                 commlib.spawn(work, 2, args=[what])
         with pytest.raises(ChildProcessError):
@@ -114,7 +117,7 @@ SPAWNS = """
 
 def test_spawn_gives_the_results_or_the_first_failure_and_leaves_nothing(tmp_path):
     """A process that was left would hold the output open, past the deadline."""
-    result = jobs.run([sys.executable, jobs.script(tmp_path, SPAWNS)], deadline=240)
+    result = jobs.run([sys.executable, jobs.script(tmp_path, SPAWNS), jobs.WARM], deadline=240)
     assert result.code == 0 and "all well" in result.output, result.output
 
 

@@ -65,7 +65,7 @@ def test_a_script_with_no_launcher_is_told_how_to_start(tmp_path):
 
 
 @pytest.mark.job
-def test_torchrun_with_a_trace_and_no_destroy(tmp_path):
+def test_torchrun_with_a_trace_and_no_destroy(tmp_path, full_exit):
     source = f"""
         import torch, torch.distributed as dist
         if torch.__version__ < (2, 14):
@@ -92,7 +92,7 @@ def test_torchrun_with_a_trace_and_no_destroy(tmp_path):
 
 @pytest.mark.job
 @pytest.mark.parametrize("shares", ["true", pytest.param("false", marks=soak)])
-def test_mp_spawn_names_a_dead_rank_long_before_the_timeout(tmp_path, shares):
+def test_mp_spawn_names_a_dead_rank_long_before_the_timeout(tmp_path, shares, full_exit):
     source = f"""
         import os, sys, torch, torch.distributed as dist, torch.multiprocessing as mp
         {IMPORT}
@@ -115,7 +115,7 @@ def test_mp_spawn_names_a_dead_rank_long_before_the_timeout(tmp_path, shares):
             ranks = mp.spawn(main, nprocs=3, join=False).processes
             print("codes", [each.join() or each.exitcode for each in ranks])
     """
-    command = [sys.executable, jobs.script(tmp_path, source), *jobs.free_ports(1)]
+    command = [jobs.WARM, jobs.script(tmp_path, source), *jobs.free_ports(1)]
     output = jobs.run(command, {"COMMLIB_SHARED_MEMORY": shares}, deadline=240).output
     assert "codes [0, -9, 0]" in output, output
     for rank in (0, 2):

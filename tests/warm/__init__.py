@@ -4,8 +4,11 @@ Importing torch takes seconds, and the tests start hundreds of processes. So a s
 once, and forks for each command. The command itself is a small client, which hands over its
 arguments, variables, folder and open files, passes signals on, and ends as the fork does.
 
-The fork is no child of its caller. So tests of process trees, of namespaces, of resource limits or
-of what gets imported must use `sys.executable`.
+The fork enters its caller's network and mount namespaces, but is no child of its caller. So tests
+of process trees, of inherited limits or of what gets imported must use `sys.executable`.
+
+A fork runs its exit handlers and frees its own objects, but leaves the server's packages as they
+are. A test of how a process with torch ends needs the fixture `full_exit`.
 """
 
 import shlex

@@ -17,8 +17,8 @@ env = dict(os.environ)
 rank = env.get("RANK") or env.get("PMI_RANK") or env.get("OMPI_COMM_WORLD_RANK")
 if rank:
     env.setdefault("COMMLIB_JOB", str(os.getppid()))  # or commlib names the job after the parent
-files = [int(name) for name in os.listdir("/dev/fd") if os.path.exists(f"/dev/fd/{name}")]
-request = marshal.dumps((rest, "-P" in arguments, env, os.getcwd(), files))
+files = [int(n) for n in os.listdir("/proc/self/fd") if os.path.exists(f"/proc/self/fd/{n}")]
+request = marshal.dumps((rest, "-P" in arguments, env, os.getcwd(), files, os.getpid()))
 
 server = socket.socket(socket.AF_UNIX)
 server.connect(f"{folder}/{'odd' if int(rank or 0) % 2 else 'even'}")

@@ -1,5 +1,7 @@
 """server.py LISTENER COMMAND: imports the slow packages, and forks for each client."""
 
+import atexit
+import ctypes
 import fcntl
 import gc
 import importlib
@@ -25,6 +27,7 @@ SLOW = [
     "torch.distributed.tensor.parallel",
     "transformers.models.gpt2.modeling_gpt2",
 ]
+HOLDS_PROCESS_GROUPS = "torch.distributed.distributed_c10d"
 
 
 def search_path():
@@ -55,11 +58,19 @@ def watch(client, pid):
     os.killpg(0, signal.SIGKILL)
 
 
+def enter_namespaces(pid):
+    for kind in ("net", "mnt"):
+        if not os.path.samefile(path := f"/proc/{pid}/ns/{kind}", f"/proc/self/ns/{kind}"):
+            with open(path) as namespace:
+                assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+
+
 def take_over(client):
     """Returns the client's arguments, in a process with its files, variables and folder."""
     received = socket.recv_fds(client, 1, 250)[1]
     with client.makefile("rb") as request:
-        arguments, safe_path, env, folder, numbers = marshal.load(request)
+        arguments, safe_path, env, folder, numbers, caller = marshal.load(request)
+    enter_namespaces(caller)
     os.setsid()
     if pid := os.fork():
         watch(client, pid)
@@ -83,6 +94,12 @@ def take_over(client):
     return arguments
 
 
+def spare_at_exit(names):
+    """Keeps Python from taking these modules apart, which takes longer than a short job."""
+    spared = [sys.modules.pop(name, None) for name in names]
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(spared))
+
+
 def run(first, *rest):
     main = sys.modules["__main__"] = ModuleType("__main__")
     if first == "-m":
@@ -99,9 +116,16 @@ def run(first, *rest):
 
 
 gc.disable()
+atexit.register(spare_at_exit, imported := [])  # first, so that it runs last
 for name in SLOW:
     importlib.import_module(name)
+imported += set(sys.modules) - {"__main__", HOLDS_PROCESS_GROUPS}
+imported[:] = [name for name in imported if name.split(".")[0] not in sys.stdlib_module_names]
 gc.freeze()  # or each fork copies every page, and spends its exit collecting
 gc.enable()
 sys.executable = sys.argv[2]  # so that a launcher's ranks are forks too
-run(*take_over(next_client(socket.socket(fileno=int(sys.argv[1])))))
+arguments = take_over(next_client(socket.socket(fileno=int(sys.argv[1]))))
+if not os.environ.get("WARM_FULL_EXIT"):
+    libc = ctypes.CDLL(None)
+    libc.on_exit(libc._exit, None)  # which gets the exit code, ahead of torch's C++ destructors
+run(*arguments)

@@ -23,21 +23,24 @@ def operands(seed, ranks, shape, dtype):
     """Integers use all their bits. Floats are small and whole, so no order of summing rounds."""
     if dtype.kind in "biu":
         return [noise([seed, rank], shape, dtype) for rank in range(ranks)]
-    real, imaginary = np.random.default_rng(seed).integers(-3, 4, (2, ranks, *shape), np.int8)
-    values = real + 1j * imaginary if dtype.kind == "c" else real.astype(np.float32)
-    return [np.asarray(value).astype(dtype) for value in values]
+    whole = np.arange(-3, 4, dtype=np.float32)
+    values = (np.add.outer(whole, 1j * whole).ravel() if dtype.kind == "c" else whole).astype(dtype)
+    picks = np.random.default_rng(seed).integers(len(values), size=(ranks, *shape), dtype=np.uint8)
+    return [np.asarray(values[pick]) for pick in picks]
 
 
 def expected(arrays, op):
     dtype = arrays[0].dtype
     work = np.float32 if is_float(dtype) and dtype.itemsize < 4 else dtype
     with np.errstate(all="ignore"):
-        total = reduce(UFUNCS[op], [array.astype(work) for array in arrays])
+        total = reduce(UFUNCS[op], [array.astype(work, copy=False) for array in arrays])
         return np.asarray(total / len(arrays) if op == "mean" else total).astype(dtype)
 
 
 def assert_equal(got, want):
     assert (type(got), got.dtype, got.shape) == (np.ndarray, want.dtype, want.shape)
+    if got.tobytes() == want.tobytes():  # which is far quicker to see
+        return
     wide = np.float32 if is_float(want.dtype) and want.itemsize < 4 else want.dtype
     np.testing.assert_array_equal(got.astype(wide), want.astype(wide), err_msg=str(want.dtype))
 
