@@ -16,7 +16,8 @@ _T = TypeVar("_T")
 Check = Callable[[], None]  # raises if a wait should end
 
 SLICE = 0.02  # seconds between two checks
-_STOP_SECONDS, _EXIT_SECONDS = 0.5, 5.0
+_STOP_SECONDS, _CALL_OFF_SECONDS = 0.5, 5.0
+_EXIT_SECONDS = 15.0  # torch's last two tries to reach a store, and its pause between them
 _RUNNING: set[Helper] = set()
 
 
@@ -47,7 +48,7 @@ def running(name: str) -> list[Helper]:
     return [helper for helper in list(_RUNNING) if helper.name == name]
 
 
-def stop(helpers: Iterable[Helper], seconds: float = _EXIT_SECONDS) -> None:
+def stop(helpers: Iterable[Helper], seconds: float = _CALL_OFF_SECONDS) -> None:
     """Releases the threads until they have ended, or the time is up."""
     helpers, start = set(helpers), monotonic()
     # An interrupted `join` would make Python 3.11 take a running thread for one that has ended.
@@ -98,5 +99,5 @@ def pause(since: float, most: float = 0.05) -> None:
     sleep(min(0.0005 + (monotonic() - since) / 16, most))
 
 
-atexit.register(lambda: stop(list(_RUNNING)))
+atexit.register(lambda: stop(list(_RUNNING), _EXIT_SECONDS))
 os.register_at_fork(after_in_child=_RUNNING.clear)
