@@ -82,6 +82,11 @@ def pytest_configure(config):
     pool.PYTHON = os.environ.get("WARM_PYTHON", sys.executable)
 
 
+def pytest_sessionfinish():
+    gc.collect()
+    gc.freeze()  # or pytest and Python each walk through all that is left several times more
+
+
 def _group(item):
     """Names the tests that share a worker: those of one file, or of one pool of many ranks."""
     if HAS_GPU and item.get_closest_marker("gpu"):

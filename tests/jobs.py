@@ -17,6 +17,9 @@ from commlib.start import mpirun
 ROOT = Path(__file__).parent.parent
 # For jobs that import torch: where tests run side by side, it starts at once. See tests/warm.
 WARM = os.environ.get("WARM_PYTHON", sys.executable)
+SOAK = bool(os.environ.get("SOAK"))
+# For a slow test of code above the engine, which runs alike on both.
+MPI_UNLESS_SOAK = ["mpi", "torch"] if SOAK else ["mpi"]
 _claims = []
 
 

@@ -136,7 +136,7 @@ def values_and_gradients(comm, compile, calls):
     return found
 
 
-@on_processes
+@pytest.mark.ranks(2, backends=jobs.MPI_UNLESS_SOAK, deadline=400)
 def test_every_call_is_a_graph_break(comm):
     traced = set()
 

@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 from types import FunctionType
 
+import jobs
 import pytest
 from shm import limits
 
@@ -21,11 +22,16 @@ def conformance_tests():
         yield from (value for name, value in vars(module).items() if name.startswith("test_"))
 
 
-def with_the_suite(**changes):
+def with_the_suite(alone=jobs.SOAK, **changes):
     """Gives a class a copy of each conformance test, with these changes to its `ranks` mark.
 
-    A test that the class has itself takes the place of the one with that name.
+    A test that the class has itself takes the place of the one with that name. A world of one
+    has no peer to share memory with or to join, so it runs only if `alone` is true.
     """
+
+    def changed(mark):
+        sizes = [size for size in mark.args if alone or size > 1] or mark.args
+        return pytest.mark.ranks(*sizes, **mark.kwargs | changes).mark
 
     def add_to(cls):
         for test in conformance_tests():
@@ -33,10 +39,7 @@ def with_the_suite(**changes):
                 continue
             copy = FunctionType(test.__code__, test.__globals__, argdefs=test.__defaults__)
             copy.pytestmark = [
-                pytest.mark.ranks(*mark.args, **mark.kwargs | changes).mark
-                if mark.name == "ranks"
-                else mark
-                for mark in test.pytestmark
+                changed(mark) if mark.name == "ranks" else mark for mark in test.pytestmark
             ]
             setattr(cls, test.__name__, staticmethod(copy))
         return cls
@@ -88,7 +91,7 @@ class TestJoined:
         assert comm.remote_ranks == (range(1) if comm.rank else range(1, 3))
 
 
-@with_the_suite(backends=["torch"], on_peer_loss="isolate")
+@with_the_suite(alone=True, backends=["torch"], on_peer_loss="isolate")
 class TestShrunk:
     @pytest.fixture
     def comm(self, comm):

@@ -1,5 +1,6 @@
 """The logic of scripts/gpu-check, on the stand-in."""
 
+import os
 import re
 import runpy
 import shutil
@@ -36,11 +37,15 @@ optional-dependencies = { mpi = [], testing = [] }
 """
 
 
-def check(folder, files, *arguments):
+def check(folder, files, *arguments, real_torch=False):
+    (folder / "quick").mkdir()
+    if not real_torch:  # so that the probe is quick
+        (folder / "quick" / "torch.py").touch()
+    search = os.pathsep.join([str(folder / "quick"), os.environ["PYTHONPATH"]])
     paths = [jobs.script(folder, HEAD + body, f"test_{name}.py") for name, body in files.items()]
     report = folder / "report.md"
     command = [jobs.ROOT / "scripts" / "gpu-check", "--report", report, *paths, *arguments]
-    result = jobs.run(command, {"PYTHON": sys.executable}, deadline=100)
+    result = jobs.run(command, {"PYTHON": sys.executable, "PYTHONPATH": search}, deadline=200)
     text = report.read_text()
     rows = re.findall(r"(?m)^\| (?:\S*test_)?([\w-]+)(?:\.py)? \| ([a-z ]+) \|", text)
     return result, text, dict(rows[1:])
@@ -65,7 +70,9 @@ def test_a_runtime_that_runs_no_kernel_is_no_gpu(tmp_path):
 
 def test_a_clean_run_names_the_stand_in_the_versions_and_what_was_skipped(tmp_path):
     files = {"good": PASSES + SKIPS, "absent": SKIPS}
-    result, report, statuses = check(tmp_path, files, "pipeline-torch", "--allow-stand-in")
+    result, report, statuses = check(
+        tmp_path, files, "pipeline-torch", "--allow-stand-in", real_torch=True
+    )
     assert result.code == 0, result.output
     assert statuses == {"good": "passed", "absent": "skipped", "pipeline-torch": "skipped"}
     assert report.startswith("# Not a GPU run") and "Not a GPU run" in result.output

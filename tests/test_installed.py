@@ -74,12 +74,21 @@ def test_the_sdist_holds_the_kernels_sources_and_nothing_built(installed, source
 
 
 def test_an_install_by_path_gives_the_same_files_as_the_wheel(installed, source, tmp_path):
-    """A second compile would take long, so the compiler here hands over the wheel's kernel."""
+    """A second compile would take long, so Cython does nothing, and `cc` gives the wheel's."""
+    (tmp_path / "Cython").mkdir()
+    (tmp_path / "Cython/__init__.py").touch()
+    (tmp_path / "native.c").touch()
+    stub = f"""
+        def cythonize(extensions, **_):
+            extensions[0].sources = [{str(tmp_path / "native.c")!r}]
+            return extensions
+    """
+    jobs.script(tmp_path / "Cython", stub, "Build.py")
     (kernel,) = installed.glob("site/commlib/_kernel/*.so")
     compiler = jobs.script(
         tmp_path, f'while [ "$1" != -o ]; do shift; done; cp "{kernel}" "$2"', "cc.sh"
     )
-    env = {"CC": f"sh {compiler}", "LDSHARED": f"sh {compiler}"}
+    env = {"CC": f"sh {compiler}", "LDSHARED": f"sh {compiler}", "PYTHONPATH": str(tmp_path)}
     pip("install", "--no-compile", "--target", tmp_path / "site", source, env=env)
     for package in ("commlib", "commlib_backends"):
         folders = [site / "site" / package for site in (installed, tmp_path)]

@@ -65,7 +65,7 @@ def check_finetuning(comm, example, model, tokenizer, options):
     return part
 
 
-@pytest.mark.ranks(2, backends=PROCESSES, deadline=240, device="cpu")
+@pytest.mark.ranks(2, backends=jobs.MPI_UNLESS_SOAK, deadline=240, device="cpu")
 def test_distilgpt2_generates_and_fine_tunes_as_in_one_process(comm, example):
     model, tokenizer = load_distilgpt2(comm, example)
     part = example("gpt2_stages").Part(model, comm.rank, 2)

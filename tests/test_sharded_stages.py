@@ -114,7 +114,7 @@ def on_four_ranks(comm):
 
 
 @pytest.mark.job
-@pytest.mark.parametrize("backend", ["torch", "mpi"])
+@pytest.mark.parametrize("backend", ["torch", "mpi"] if jobs.SOAK else ["torch"])
 def test_sharded_stages(backend):
     env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(jobs.free_ports(1)[0])}
     env |= {"COMMLIB_BACKEND": backend, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}

@@ -3,7 +3,7 @@
 import itertools
 import random
 from collections import Counter
-from functools import lru_cache
+from functools import cache
 
 import numpy as np
 import pytest
@@ -18,7 +18,15 @@ REFUSALS = commlib.MismatchError, commlib.UsageError
 # Sizes on each side of the limits for inlining an array, and for fusing it in a reduction.
 ROWS = [2, 2, 2, 3, 3, 40, 7000, 100_000]
 COLUMNS = 3
-recent_noise = lru_cache(2)(noise)
+
+
+@cache
+def noise_of(rank):
+    return noise(rank, 8 * (25 * max(ROWS)))
+
+
+def same_bytes(found, expected):
+    return np.array_equal(found.view(np.uint64), expected.view(np.uint64))
 
 
 class Cut:
@@ -71,7 +79,7 @@ class Case:
         self._before = self.first_memory(rank)
 
     def first_memory(self, rank):
-        return recent_noise((self.seed, rank), self._bytes)
+        return noise_of(rank)[8 * self.seed :][: self._bytes]
 
     def tree(self, leaves):
         if self._nesting is dict:
@@ -92,12 +100,12 @@ class Case:
         try:
             call()
         except REFUSALS as error:
-            assert np.array_equal(self.memory, self._before), f"seed {self.seed}: {error}"
+            assert same_bytes(self.memory, self._before), f"seed {self.seed}: {error}"
             assert not fits, f"seed {self.seed} was refused: {error}"
             assert "out" in str(error)
             return "refused"
         assert fits, f"seed {self.seed}: out cannot hold the result"
-        assert np.array_equal(self.memory, model), f"seed {self.seed}"
+        assert same_bytes(self.memory, model), f"seed {self.seed}"
         shared = any(np.may_share_memory(*pair) for pair in itertools.combinations(views, 2))
         return "shared" if shared else "apart"
 
