@@ -20,6 +20,11 @@ WARM = os.environ.get("WARM_PYTHON", sys.executable)
 SOAK = bool(os.environ.get("SOAK"))
 # For a slow test of code above the engine, which runs alike on both.
 MPI_UNLESS_SOAK = ["mpi", "torch"] if SOAK else ["mpi"]
+_VARIABLES = {
+    "PYTHONUNBUFFERED": "1",
+    "TERM": "dumb",  # Open MPI gives ranks a terminal, which would bring colours into their output
+    "PYTEST_ADDOPTS": "-p no:hypothesispytest -p no:anyio -p no:huggingface_hub",  # slow to load
+}
 _claims = []
 
 
@@ -32,8 +37,7 @@ class Result:
 def start(command, env=None, cwd=None):
     return subprocess.Popen(
         [str(part) for part in command],
-        # Open MPI gives ranks a terminal, which would bring colours into their output.
-        env=mpirun.environment() | {"PYTHONUNBUFFERED": "1", "TERM": "dumb"} | (env or {}),
+        env=mpirun.environment() | _VARIABLES | (env or {}),
         cwd=cwd,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

@@ -21,7 +21,7 @@ files = [int(n) for n in os.listdir("/proc/self/fd") if os.path.exists(f"/proc/s
 request = marshal.dumps((rest, "-P" in arguments, env, os.getcwd(), files, os.getpid()))
 
 server = socket.socket(socket.AF_UNIX)
-server.connect(f"{folder}/{'odd' if int(rank or 0) % 2 else 'even'}")
+server.connect(f"{folder}/{'odd' if int(rank or os.getpid()) % 2 else 'even'}")
 socket.send_fds(server, [b"."], files)
 server.sendall(request)
 answers = server.makefile()

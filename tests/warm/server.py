@@ -6,6 +6,7 @@ import fcntl
 import gc
 import importlib
 import marshal
+import multiprocessing
 import os
 import runpy
 import select
@@ -124,6 +125,7 @@ imported[:] = [name for name in imported if name.split(".")[0] not in sys.stdlib
 gc.freeze()  # or each fork copies every page, and spends its exit collecting
 gc.enable()
 sys.executable = sys.argv[2]  # so that a launcher's ranks are forks too
+multiprocessing.set_executable(sys.executable)
 arguments = take_over(next_client(socket.socket(fileno=int(sys.argv[1]))))
 if not os.environ.get("WARM_FULL_EXIT"):
     libc = ctypes.CDLL(None)
