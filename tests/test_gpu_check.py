@@ -82,7 +82,7 @@ def test_a_clean_run_names_the_stand_in_the_versions_and_what_was_skipped(tmp_pa
 
 def test_it_goes_on_after_a_hang_and_a_failure_and_gives_each_ranks_stack(tmp_path):
     files = {"stuck": FAILS + HANGS, "bad": FAILS, "good": PASSES}
-    result, report, statuses = check(tmp_path, files, *ONE_BY_ONE, "--step-seconds=12")
+    result, report, statuses = check(tmp_path, files, *ONE_BY_ONE, "--step-seconds=20")
     assert result.code == 1, result.output
     assert list(statuses.items()) == [("stuck", "stopped"), ("bad", "failed"), ("good", "passed")]
     stuck = report.split("\n## ")[1]

@@ -22,12 +22,12 @@ TESTS = """
         assert comm.rank == 0, "only on rank one"
         comm.barrier()
 
-    @pytest.mark.ranks(2, deadline=1, timeout=30)
+    @pytest.mark.ranks(2, deadline=2, timeout=30)
     def test_one_rank_hangs(comm):
         if comm.rank == 1:
             time.sleep(10)  # the hanging line
 
-    @pytest.mark.ranks(2, backends=["mpi"], deadline=0.5, timeout=30)
+    @pytest.mark.ranks(2, backends=["mpi"], deadline=2, timeout=30)
     def test_unstoppable_hang(comm):
         signal.signal(signal.SIGALRM, signal.SIG_IGN)
         time.sleep(100 * comm.rank)

@@ -25,7 +25,14 @@ def test_the_pages_scripts_give_gloos_losses(comm, name, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     ours, gloos = [], []
     exec(SCRIPTS[name], {"print": ours.append})
+    # torch may deadlock if DDP is the last to let go of gloo's group, as DDP keeps the GIL.
+    held, destroy = [], dist.destroy_process_group
+    monkeypatch.setattr(
+        dist, "destroy_process_group", lambda: held.append(dist.group.WORLD) or destroy()
+    )
     exec(SCRIPTS[name].replace(IMPORT, "").replace('"commlib"', '"gloo"'), {"print": gloos.append})
+    monkeypatch.undo()
+    held.clear()
     assert ours == gloos and len(set(ours)) == 5
 
 
