@@ -13,21 +13,29 @@ pytest_plugins = ["pytester"]
 
 STANDIN = str(Path(__file__).parent / "tests" / "standin")
 HAS_GPU = any(Path("/dev", name).exists() for name in ("nvidiactl", "dxg", "kfd"))
-# Groups that take minutes. They start first, so that no worker is left running alone at the end.
+# Groups that take long. They start first, so that no worker is left running alone at the end.
+# Those that mostly wait alternate with those that compute, so that no core is idle.
 LONG = [
-    "test_compiled_code",
-    "test_installed",
-    "test_peer_faults",
     "3-ranks",
+    "test_compiled_code",
+    "test_peer_faults",
     "4-ranks",
-    "test_conformance_ways",
-    "test_surviving",
-    "test_joining",
+    "test_installed",
     "test_mishaps",
+    "test_conformance_ways",
+    "test_gpu_check",
+    "3-ranks-apart",
     "test_networks",
-    "test_pipeline_examples",
-    "test_sharded_stages",
+    "test_docs",
+    "test_surviving",
+    "test_pytest_plugin",
+    "test_torch_training",
+    "test_vllm",
+    "test_interrupts",
+    "test_joining",
     "test_no_launcher",
+    "test_costs",
+    "test_neighbours",
 ]
 
 
