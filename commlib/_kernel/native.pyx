@@ -94,6 +94,8 @@ cdef extern from "system.h" nogil:
     void relax()
     void prefetch_to_read(char* start, char* end)
     void prefetch_to_write(char* start, char* end)
+    bint has_slow_far_caches()
+    void copy_past_caches(char* into, char* start, size_t nbytes)
     void page_in(char* start, size_t nbytes)
     void sleep_on(uint64_t* word, uint32_t value, double seconds)
     void wake_all(uint64_t* word)

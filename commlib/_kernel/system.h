@@ -7,6 +7,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdint.h>
+#include <string.h>
 #include <sys/uio.h>
 #include <time.h>
 #include <unistd.h>
@@ -30,6 +31,31 @@ static inline int swap_word(uint64_t *word, uint64_t old, uint64_t value) {
 #else
 #define relax() __asm__ volatile("" : : : "memory")
 #define own_line(line) __builtin_prefetch(line, 1)
+#endif
+
+/* An AMD core reads memory twice as fast as it reads the cache of a core on another chiplet. So
+ * there, it can pay to store values for another process past the caches. */
+#ifdef __x86_64__
+#include <cpuid.h>
+#include <emmintrin.h>
+
+static int has_slow_far_caches(void) {
+    unsigned vendor, unused[3];
+    __cpuid(0, unused[0], vendor, unused[1], unused[2]);
+    return vendor == signature_AMD_ebx;
+}
+
+static void copy_past_caches(char *into, const char *start, size_t nbytes) {
+    size_t at = nbytes < 64 ? 0 : -(size_t)into % 64;
+    memcpy(into, start, at);
+    for (size_t end = nbytes - (nbytes - at) % 64; at < end; at += 16)
+        _mm_stream_si128((__m128i *)(into + at), _mm_loadu_si128((const __m128i *)(start + at)));
+    memcpy(into + at, start + at, nbytes - at);
+    _mm_sfence();
+}
+#else
+#define has_slow_far_caches() 0
+#define copy_past_caches memcpy
 #endif
 
 static inline void prefetch_to_read(char *line, char *end) {

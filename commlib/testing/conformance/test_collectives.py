@@ -125,6 +125,19 @@ def test_every_rank_gets_the_same_bits(comm):
             assert_same(comm.all_gather(got), [got] * size)
 
 
+@pytest.mark.ranks(2, 3)
+def test_a_long_tree_is_reduced_whatever_its_arrays_lengths_and_addresses(comm):
+    lengths = [1, 8191, 8193, 63, 3 * MIB + 5, 0, 70_001, 2 * MIB - 17]
+
+    def own(rank):
+        return [noise([rank, at], length + at)[at:] for at, length in enumerate(lengths)]
+
+    expected = [reduce(np.add, each) for each in zip(*map(own, range(comm.world_size)))]
+    arrays = own(comm.rank)
+    assert_same(comm.all_reduce(arrays), expected)
+    assert_same(comm.all_reduce(arrays, out=arrays), expected)
+
+
 @pytest.mark.ranks(1, 3)
 def test_trees_and_numbers_reduce(comm):
     rank, size = comm.rank, comm.world_size
