@@ -21,8 +21,9 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 def restartable(method: _Method) -> _Method:
     """Marks a backend's `isend` or `irecv` as having started nothing if a signal cuts it short.
 
-    commlib then calls it again. Otherwise such a signal fails the communicator. Python handles
-    signals after a call into C, so the call that starts the transfer must be made by `map`, say.
+    commlib then calls it again. Otherwise such a signal fails the communicator. Python may handle
+    a signal after any call, so the marked method itself must start the transfer by unpacking a
+    `map`, say, and must call nothing afterwards.
     """
     method.is_restartable = True  # type: ignore[attr-defined]
     return method

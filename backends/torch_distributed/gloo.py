@@ -88,15 +88,15 @@ class GlooBackend:
 
     @restartable
     def isend(self, data: Bytes, dst: int, lane: int) -> Waiting:
-        arguments = [_tensor(data)], dst, lane
-        return self._waiters.start((dst, lane, "send"), self._group.send, arguments)
+        key, tensors = (dst, lane, "send"), [_tensor(data)]
+        return [*self._waiters.starting(key, self._group.send, tensors, dst, lane)][0]
 
     @restartable
     def irecv(self, into: memoryview, src: int, lane: int) -> Waiting:
-        tensors = [torch.frombuffer(into, dtype=torch.uint8)]
+        key, tensors = (src, lane), [torch.frombuffer(into, dtype=torch.uint8)]
         if src == ANY_SOURCE:
-            return self._waiters.start((src, lane), self._group.recv_anysource, (tensors, lane))
-        return self._waiters.start((src, lane), self._group.recv, (tensors, src, lane))
+            return [*self._waiters.starting(key, self._group.recv_anysource, tensors, lane)][0]
+        return [*self._waiters.starting(key, self._group.recv, tensors, src, lane)][0]
 
     def share_host(self, wake: Callable[[], None]) -> None:
         self._waiters.wake = wake
@@ -151,7 +151,7 @@ class GlooCollectives:
         registry.add(self)
 
     def _start(self, call: Any, *arguments: Any) -> Waiting:
-        return self._waiters.start(id(self), call, arguments)
+        return next(self._waiters.starting(id(self), call, *arguments))
 
     def reduce(
         self, data: memoryview, into: memoryview, dtype: str, op: str, root: int | None

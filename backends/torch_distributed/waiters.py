@@ -9,10 +9,10 @@ The asking thread may be interrupted at any line, so it takes no lock and starts
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from copy import copy
 from datetime import timedelta
-from itertools import starmap
+from itertools import chain, starmap
 from queue import SimpleQueue
 from time import monotonic
 from typing import Any
@@ -74,17 +74,23 @@ class Waiters:
         for _ in range(_FIRST_THREADS):
             self._hire()
 
-    def start(self, key: Hashable, call: Callable[..., Any], arguments: tuple[Any, ...]) -> Waiting:
-        """Calls gloo. The transfers of one key must end in the order of their starts."""
+    def starting(
+        self, key: Hashable, call: Callable[..., Any], *arguments: Any
+    ) -> Iterator[Waiting]:
+        """Gives an iterator that calls gloo, and then yields the transfer.
+
+        Unpacking the iterator runs no signal handler. Returning from a method could, once
+        torch.compile or a debugger has hooked Python's calls. The transfers of one key must end in
+        the order of their starts.
+        """
         waiting = Waiting(key, self)
         self._unfinished.add(waiting)
         before = self._last.get(key)
         self._last[key] = waiting
         if before is not None:
             before.next = waiting
-        # No signal is handled between the start and the return, as no call follows the start.
-        starting = map(waiting.works.append, starmap(call, (arguments,)))
-        return [*starting, waiting][-1]  # type: ignore[return-value]
+        started = map(waiting.works.append, starmap(call, (arguments,)))
+        return chain(filter(None, started), (waiting,))
 
     def check_shortage(self) -> None:
         shortage = self.shortage

@@ -51,7 +51,9 @@ def test_an_exception_at_each_line_of_each_call(comm, name):
 
 @pytest.mark.parametrize("name", CALLS if SOAK else ["recv", "send-large"])
 @pytest.mark.ranks(2, backends=PROCESSES)
-def test_an_exception_at_each_line_of_a_backend(comm, name):
+def test_an_exception_at_each_line_of_a_backend(comm, name, monkeypatch):
+    if comm.backend == "torch":  # where closing cuts off a goodbye that a busy peer has not read
+        monkeypatch.setattr(closing, "_GRACE_SECONDS", 1.0)
     sweep_call(comm, name, shared_memory=False)
 
 
@@ -173,6 +175,17 @@ class Storm:
             signal.signal(signal.SIGUSR2, previous)
 
 
+@pytest.fixture(params=["plain", "hooked"])
+def any_interpreter(request):
+    """While torch.compile hooks Python's calls, a signal's handler may run after each return."""
+    from torch._C._dynamo.eval_frame import set_eval_frame
+
+    previous = set_eval_frame(False if request.param == "hooked" else None)
+    yield
+    set_eval_frame(previous)
+
+
+@pytest.mark.usefixtures("any_interpreter")
 @pytest.mark.parametrize("shared_memory", [True, False])
 @pytest.mark.ranks(2, backends=PROCESSES)
 def test_a_storm_of_signals_loses_nothing_and_fails_nothing(comm, shared_memory):
