@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from functools import cache
 from math import inf
+from typing import Any
 
 import numpy as np
 
@@ -47,11 +48,16 @@ def widest(source: str, target: str) -> int:
     return max(4 if size == 1 else size, BY_NAME[target].itemsize)
 
 
+def castable(values: Array, dtype: np.dtype[Any]) -> Array:
+    """Widens 8-bit floats, exactly, that ml_dtypes before 0.7 cannot cast straight to `dtype`."""
+    return values if np.can_cast(values.dtype, dtype, "unsafe") else values.astype(np.float32)
+
+
 def on_host(values: Array, dtype: str, framework: str) -> Array:
     """Converts host values with the framework of this name."""
     if framework == "numpy":
         with np.errstate(all="ignore"):
-            return values.astype(BY_NAME[dtype])
+            return castable(values, BY_NAME[dtype]).astype(BY_NAME[dtype])
     adapter = adapter_named(framework)
     array = adapter.wrap(values.copy() if min(values.strides, default=0) < 0 else values)
     runtime = adapter.runtime(None)

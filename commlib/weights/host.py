@@ -53,7 +53,7 @@ class Copier:
             self._cross(self.arrays.read(piece)[0], room)
         elif dtype == part.claim.dtype or part.adapter.name == "numpy":
             with np.errstate(all="ignore"):
-                np.copyto(room, part.adapter.read(part.value), "unsafe")
+                np.copyto(room, casts.castable(part.adapter.read(part.value), room.dtype), "unsafe")
         elif part.adapter.name == "torch":
             with sys.modules["torch"].no_grad():
                 part.adapter.wrap(room).copy_(part.value)

@@ -25,7 +25,9 @@ def made(framework, dtype, values):
 def own_cast(framework, values, dtype):
     """`values` is a NumPy array, whose dtype the framework may lack."""
     adapter = adapter_named(framework)
-    array = adapter.wrap(values.astype("f4") if adapter.holds(values.dtype.name) else values.copy())
+    # Nor can every ml_dtypes cast between its 8-bit floats, which float32 holds exactly.
+    widens = adapter.holds(values.dtype.name) or (framework == "numpy" and values.itemsize == 1)
+    array = adapter.wrap(values.astype("f4") if widens else values.copy())
     with np.errstate(all="ignore"):
         return array.to(getattr(torch, dtype)) if framework == "torch" else array.astype(dtype)
 
