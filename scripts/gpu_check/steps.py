@@ -21,6 +21,7 @@ TEST_FILES = (
     "tests/gpu/test_gpu_messages.py",
     "tests/gpu/test_gpu_jax.py",
     "tests/gpu/test_gpu_collectives.py",
+    "tests/gpu/test_gpu_nonblocking.py",
     "tests/gpu/test_gpu_torch_backend.py",
     "tests/gpu/test_gpu_graphs.py",
     "tests/gpu/test_gpu_channels.py",

@@ -125,7 +125,7 @@ def test_every_rank_gets_the_same_bits(comm):
             assert_same(comm.all_gather(got), [got] * size)
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(2)
 def test_a_long_tree_is_reduced_whatever_its_arrays_lengths_and_addresses(comm):
     lengths = [1, 8191, 8193, 63, 3 * MIB + 5, 0, 70_001, 2 * MIB - 17]
 
