@@ -126,9 +126,11 @@ def test_tied_weights_travel_once_and_arrive_shared(comm):
     assert got["embed"].data_ptr() == got["head"].data_ptr() and torch.equal(got["head"], weight)
     apart = exchange(comm, state, out={key: torch.zeros(100_000) for key in state})
     assert torch.equal(apart["embed"], weight) and torch.equal(apart["head"], weight)
-    with pytest.raises(commlib.MismatchError, match=r'out\["head"\] is tied to out\["embed"\]'):
+    with pytest.raises(commlib.MismatchError, match=r'"embed"\] shares memory with out\["head'):
         exchange(comm, {"embed": weight, "head": weight + 1}, out=got)
     assert comm.recv(1 - comm.rank)["head"][0] == 1
+    assert torch.equal(got["head"], weight)
+    assert exchange(comm, {"embed": weight + 2, "head": weight + 2}, out=got)["head"][0] == 2
 
 
 @pytest.mark.ranks(2)

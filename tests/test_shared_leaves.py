@@ -3,6 +3,7 @@
 import itertools
 import random
 from collections import Counter
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -235,3 +236,77 @@ def test_clusters_hold_every_pair_that_shares_a_byte():
                 assert together or set(covered[a]).isdisjoint(covered[b]), seed
                 separated += not together and np.may_share_memory(views[a], views[b])
     assert separated > 20  # views that only interleave
+
+
+@dataclass
+class Progress:
+    step: int
+    seen: list
+
+
+commlib.register(Progress)
+CONTAINERS = {
+    "dict": lambda step: {"step": step},
+    "list": lambda step: [step, None],
+    "nested": lambda step: ({"x": np.zeros(0), "steps": [step]},),
+    "object": lambda step: Progress(step, [step]),
+}
+
+
+@pytest.mark.parametrize("kind", CONTAINERS)
+@pytest.mark.parametrize("steps", [(1, 2, 1), (0, 1, 0), (1, 0, 0), (2, 2, 2)])
+@pytest.mark.ranks(3, backends=["local"])
+def test_a_container_in_several_places_of_out_gives_each_its_own_scalars(comm, kind, steps):
+    make, rank = CONTAINERS[kind], comm.rank
+    message = list(map(make, steps))
+    calls = [
+        lambda out: comm.sendrecv(message, rank, rank, out=out),
+        lambda out: comm.isend(message, rank) and comm.irecv(rank, out=out).wait(),
+        lambda out: comm.all_reduce(message, op="max", out=out),
+        lambda out: comm.broadcast(None if rank else message, out=out) and out,
+        lambda out: comm.all_gather(message[rank], out=out),
+        lambda out: comm.all_to_all([message[rank]] * 3, out=out),
+    ]
+    for number, call in enumerate(calls):
+        out = [make(0)] * 3
+        assert call(out) is out and repr(out) == repr(message), number
+
+
+@pytest.mark.parametrize("length", [3, 100_000])
+@pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy])
+@pytest.mark.ranks(2)
+def test_two_ranks_parts_of_out_may_overlap_only_where_their_values_agree(comm, length, wrap):
+    calls = [
+        comm.all_gather,
+        lambda x, out: comm.gather(x, root=1, out=out),
+        lambda x, out: comm.all_to_all([x, x], out=out),
+        lambda x, out: comm.iall_gather(x, out=out).wait(),
+    ]
+    memory = np.zeros(2 * length)
+    own = np.full(length, comm.rank + 1.0)
+    overlapping = [(memory[:length], memory[at : at + length]) for at in (0, length - 1)]
+    for call, parts in itertools.product(calls, [*overlapping, (memory[::2], memory[:length])]):
+        out = [{"x": wrap(part)} for part in parts]
+        memory.fill(0)
+        with pytest.raises(
+            commlib.MismatchError, match=r'out\[0\]\["x"\] shares memory with out\[1'
+        ):
+            call({"x": own}, out=out)
+        assert not memory.any()
+        got = call({"x": np.full(length, 7.0)}, out=out)
+        assert got is None or all((part == 7).all() for part in parts)
+    comm.all_gather(own, out=[wrap(memory[::2]), wrap(memory[1::2])])
+    assert np.array_equal(memory, np.tile([1, 2], length))
+
+
+@pytest.mark.ranks(2)
+def test_a_small_message_that_an_overlap_refuses_is_not_overtaken(comm):
+    for number in (1, 2):
+        comm.send([np.full(4, number), np.zeros(4, int)], 1 - comm.rank)
+    comm.barrier()
+    memory = np.full(5, 9)
+    refused = comm.irecv(1 - comm.rank, out=[memory[1:], memory[:-1]])
+    assert [comm.recv(1 - comm.rank, timeout=5)[0][0] for _ in range(2)] == [1, 2]
+    with pytest.raises(commlib.MismatchError, match="shares memory"):
+        refused.wait()
+    assert (memory == 9).all()

@@ -341,7 +341,7 @@ cdef class Decoder:
     cdef uint64_t order
     cdef list spans, tensors  # the arrays of a reduction; the tensors of `out` that were filled
     cdef dict large  # the arrays that a tie may name
-    cdef Encoder extents  # of `out`'s arrays
+    cdef Encoder extents  # of `out`'s arrays and containers
     cdef Py_ssize_t nodes, keys, arrays, payloads, array_bytes
     cdef list leaves, scalars, classes  # what `describe` has found
     cdef bint direct, may_import
@@ -480,6 +480,8 @@ cdef class Decoder:
             container = dict if kind == DICT else list if kind == LIST else tuple
             if type(out) is not container or len(out) != count:
                 raise NotPlain
+            if self.is_dry and depth and count and kind != TUPLE:
+                self.note_extent(<char*><PyObject*>out, 1)  # it may stand in two places
         if kind != DICT:
             return self.sequence(kind == TUPLE, count, out, depth + 1)
         items = self.new_dict(count, depth) if out is ABSENT else self.fill_dict(out, depth)

@@ -31,7 +31,7 @@ from commlib.collectives.agreement import (
 from commlib.collectives.blobs import Blob
 from commlib.collectives.native import device_collectives, host_collectives
 from commlib.collectives.task import Steps, Task
-from commlib.errors import CommError, ProtocolError, UsageError
+from commlib.errors import CommError, MismatchError, ProtocolError, UsageError
 from commlib.gpu.destination import destination_for
 from commlib.gpu.packing import adapter_of, enter_streams, pack_now
 from commlib.gpu.streams import CallStreams, ordered_streams
@@ -40,7 +40,9 @@ from commlib.protocol import MAX_TRANSFER, DeviceCollectives, Span
 from commlib.runtime.view import GroupView, integer
 from commlib.trees.flat import JOIN, Flat, build
 from commlib.trees.layout import Layout, read_message
+from commlib.trees.out_containers import Filled
 from commlib.trees.out_tree import OutTree
+from commlib.trees.sharing import Conflict, check_parts
 from commlib.wire.outline import paths, statics
 from commlib.wire.scalars import encode
 
@@ -76,17 +78,20 @@ class _Arrival:
         try:
             layout, self._scalars = read_message(self.message)
             destination = destination_for(layout, out, self._streams, framework)
-            self._destination = blobs.allowed(task, destination)
-            self._destination.stage()  # as `out` may be an array that is still being sent
+            self.destination = blobs.allowed(task, destination)
+            self.destination.stage()  # as `out` may be an array that is still being sent
         except ProtocolError:
             raise
         except CommError as error:
             reraise_interrupt(error)
             self.error = error
 
+    def host_values(self) -> dict[int, Array]:
+        return self.destination.host_values(self.message.frame, self._host)
+
     def make_room(self) -> Sequence[Span]:
         if self.error is None:
-            self.spans = self._destination.gpu_buffers(True, False)
+            self.spans = self.destination.gpu_buffers(True, False)
         else:
             self.spans = [self._streams.allocate(nbytes) for nbytes in self.message.gpu_sizes or ()]
         return self.spans
@@ -95,8 +100,20 @@ class _Arrival:
         if self.error is not None:
             raise self.error
         return blobs.deliver(
-            self._destination, self.message.frame, self._scalars, self._host, self.spans
+            self.destination, self.message.frame, self._scalars, self._host, self.spans
         )
+
+
+def _check_together(arrivals: list[_Arrival]) -> None:
+    """Makes sure that no rank's message will overwrite another's, as it would in `[x] * size`."""
+    filled: Filled = {}
+    parts = []
+    for arrival in arrivals:
+        layout, out = arrival.destination.layout, arrival.destination.out
+        parts.append((layout, [] if out is None else out.targets))
+        if out is not None:
+            out.filled = filled
+    check_parts(parts, lambda src: arrivals[src].host_values())
 
 
 class _Exchange:
@@ -105,6 +122,7 @@ class _Exchange:
     _outgoing: dict[int, Blob]
     _signature: Signature
     _to_all = False
+    _is_out_listed = False  # whether the caller has given an `out` for each rank's message
     _framework: str | None = None
 
     def __init__(self, view: GroupView, call: str, out: Any) -> None:
@@ -127,6 +145,10 @@ class _Exchange:
             raise UsageError(
                 f"{self._call} takes a list of {size} messages{where}, but got {given}"
             )
+
+    def _list_out(self) -> None:
+        self._check_one_each(self._out, " as out")
+        self._is_out_listed = True
 
     def _one_each(self, objs: Any) -> dict[int, Blob]:
         self._check_one_each(objs)
@@ -202,6 +224,11 @@ class _Exchange:
             arrival.aim(task, out, self._framework if out is None else None)
             if any_has_out and arrival.error is not None:
                 yield from refuse_message(task, src, arrival.error)
+        try:
+            if self._is_out_listed:
+                _check_together(list(self._arrivals.values()))
+        except Conflict as error:
+            yield from refuse(task, MismatchError(f"{task}: {task.name}: {error}"))
         if any_has_out:
             yield from agree(task, _FITS)
 
@@ -287,7 +314,7 @@ class Gather(_Exchange):
         if not self._to_all and root != view.rank:
             self._out = None
         if self._out is not None and self._dim is None:
-            self._check_one_each(out, " as out")
+            self._list_out()
         lines = []
         if self._dim is not None:
             options.append("dim")
@@ -391,7 +418,7 @@ class AllToAll(_Exchange):
     def __init__(self, view: GroupView, objs: Any, out: Any) -> None:
         super().__init__(view, "all_to_all", out)
         if out is not None:
-            self._check_one_each(out, " as out")
+            self._list_out()
         self._outgoing = self._one_each(objs)
 
     def finish(self, waiter: bool) -> list[Any]:

@@ -63,6 +63,10 @@ def _examine(receive: Receive, message: Message, may_block: bool) -> None:
         raise ProtocolError("a channel's message has another header than the channel")
     destination.layout = layout
     destination.spare_message()
+    out = destination.out
+    if out is not None and out.sharing is not None and len(layout.inline) == len(layout.leaves):
+        # A refusal now, unlike one on delivery, lets no later message overtake this one.
+        out.sharing.check(destination.host_values(message.frame, ()))
     buffers, room = None, None
     if message.parts and message.buffers is None:
         assert message.route is not None

@@ -12,6 +12,8 @@ from commlib.objects import classes
 from commlib.trees.walk import Container, Instance, Keyed, Refilled, Unfit, differs
 from commlib.wire.outline import Branch, ClassNode, DictNode, Node
 
+Filled = dict[int, tuple[Branch, Any]]  # by its id: a container's first place, and the container
+
 
 def container_for(node: Branch, value: Any) -> Container:
     """Takes a container apart as the sender took its own, and in that order, or raises Unfit."""
@@ -68,16 +70,23 @@ def _holds_scalars(node: Node) -> bool:
     return node < 0 if isinstance(node, int) else any(map(_holds_scalars, node.items))
 
 
-def refill(root: Node, out: Any, scalars: list[Any], replacements: dict[int, Array]) -> Any:
+def refill(
+    root: Node, out: Any, scalars: list[Any], replacements: dict[int, Array], filled: Filled
+) -> Any:
     """Puts scalars, and arrays for those that cannot change, into a matched `out`.
 
-    A container that cannot take them is built anew, and so are those around it that cannot.
+    A container that cannot take them is built anew, and so are those around it that cannot. So is
+    a container that `filled` lists for another place, where it holds other scalars.
     """
 
     def visit(node: Node, value: Any) -> Refilled:
         if not isinstance(node, int):
             container = container_for(node, value)
-            return container.refilled(list(map(visit, node.items, container.items)))
+            is_repeat = filled.setdefault(id(value), (node, value))[0] is not node
+            items = list(map(visit, node.items, container.items))
+            if is_repeat and any(is_new for _, is_new in items):
+                return container.maker()([item for item, _ in items]), True
+            return container.refilled(items)
         if node < 0:
             return scalars[~node], differs(scalars[~node], value)
         adapter = adapter_for(value) if node in replacements else None

@@ -7,15 +7,15 @@ from typing import Any
 
 from numpy import ndarray
 
-from commlib._kernel import Leaf, are_apart
+from commlib._kernel import Leaf
 from commlib.arrays import ADAPTERS, adapter_for
 from commlib.arrays.adapter import Adapter, show
 from commlib.arrays.dtypes import Array
 from commlib.arrays.memory import allocate, memory_of
 from commlib.errors import UnsupportedType, UsageError
 from commlib.trees.layout import SMALL, Layout
-from commlib.trees.out_containers import container_for
-from commlib.trees.sharing import Sharing, sharing_of
+from commlib.trees.out_containers import Filled, container_for
+from commlib.trees.sharing import sharing_of
 from commlib.trees.walk import Instance, Unfit
 from commlib.wire.outline import MAX_DEPTH
 from commlib.wire.scalars import is_scalar
@@ -59,26 +59,18 @@ class OutTree:
         self.root = out
         self.targets: list[Target] = []
         self.on_gpu = False  # whether any target is
-        self.sharing: Sharing | None = None  # if some targets overlap
         # The values for the arrays of `out` that cannot change, and so are replaced.
         self.replacements: dict[int, Array] | None = {} if takes_models else None
+        self.filled: Filled = {}
         self._layout = layout
         self._claimed: dict[Hashable, int] = {}
         try:
             self._visit(layout.tree, out)
         except Unfit as unfit:
             raise unfit.explain("out") from None
-        if not self._are_plainly_apart():
-            self.sharing = sharing_of(layout, self.targets)
-            for target in self.targets:
-                target.staged = self.sharing is not None
-
-    def _are_plainly_apart(self) -> bool:
-        """True if the targets are contiguous and share no byte, as nearly all are."""
-        for target in self.targets:
-            if target.data is None or target.tied:
-                return False
-        return len(self.targets) < 2 or are_apart([t.data for t in self.targets])
+        self.sharing = sharing_of(layout, self.targets)  # None unless some targets overlap
+        for target in () if self.sharing is None else self.targets:
+            target.staged = True
 
     def _visit(self, node: Any, value: Any) -> None:
         if type(node) is int:
@@ -127,16 +119,20 @@ class OutTree:
         return self.replacements.setdefault(index, allocate(leaf.shape, leaf.format.dtype, True))
 
     def _is_repeated(self, index: int, target: Target) -> bool:
-        """True if the array is tied on both sides, and so has its target already."""
+        """True if the array is tied on both sides, and so has its target already.
+
+        If only `out` ties two arrays, their values are compared on arrival. A GPU's message could
+        not be put back by then, so it is refused now.
+        """
         adapter, array = target.adapter, target.array
         identity = (adapter.describe(array), adapter.identity(array))
         if identity not in self._claimed:
             self._claimed[identity] = index
             return False
-        if self._claimed[identity] != index:
+        if self._claimed[identity] != index and self._layout.direct:
             other = self._layout.path_of(self._claimed[identity], "out")
             raise Unfit(f"is tied to {other}, but the message holds two separate arrays")
-        return True
+        return self._claimed[identity] == index
 
 
 def _target_for(leaf: Leaf, value: Any) -> Target:

@@ -5,9 +5,11 @@ Overlapping targets are allowed if the values agree wherever they overlap, as a 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
+from commlib._kernel import are_apart
 from commlib.arrays.dtypes import Array
 from commlib.arrays.overlap import Footprint, clusters, first_spoilt, footprint_of, geometry
 from commlib.errors import MismatchError
@@ -88,9 +90,49 @@ class Sharing:
         return repr(sorted([sorted(zip(map(paths.get, each), shape)) for each, shape in lines]))
 
 
+def _are_plainly_apart(targets: Sequence[Any]) -> bool:
+    """True if the targets are contiguous and share no byte, as nearly all are."""
+    for target in targets:
+        if target.data is None or target.tied:
+            return False
+    return len(targets) < 2 or are_apart([target.data for target in targets])
+
+
 def sharing_of(layout: Layout, targets: Sequence[Any]) -> Sharing | None:
+    if _are_plainly_apart(targets):
+        return None
     groups = _clustered(_of_targets(layout, targets, range(len(targets))))
     return Sharing(layout, groups) if groups else None
+
+
+def check_parts(
+    parts: Sequence[tuple[Layout, Sequence[Any]]], values_of: Callable[[int], Mapping[int, Array]]
+) -> None:
+    """Raises if the parts of `out` for several messages overlap, unless their values agree there.
+
+    A part is a message's layout and its targets. `values_of` lacks those that are on a GPU.
+    """
+    if _are_plainly_apart([target for _, targets in parts for target in targets]):
+        return
+    found = [
+        (part, index, place)
+        for part, (layout, targets) in enumerate(parts)
+        for index, place in _of_targets(layout, targets, range(len(targets)))
+    ]
+    values_of = cache(values_of)
+    for group in clusters([place for *_, place in found]):
+        owners, indices, places = zip(*[found[number] for number in group])
+        if owners[0] == owners[-1]:
+            continue
+        values = [values_of(part).get(index) for part, index in zip(owners, indices)]
+        known = [each for each in values if each is not None]
+        if len(known) < len(values) or first_spoilt(places, known) is not None:
+            first, last = [
+                parts[owners[at]][0].path_of(indices[at], f"out[{owners[at]}]") for at in (0, -1)
+            ]
+            raise Conflict(
+                f"{first} shares memory with {last}, so out cannot hold both ranks' messages"
+            )
 
 
 def crossed(flat: Flat, layout: Layout, targets: Sequence[Any], indices: Sequence[int]) -> set[int]:

@@ -119,21 +119,24 @@ class Destination:
     ) -> Any:
         """Gives the message, whose payloads have arrived. It may be repeated."""
         layout = self.layout
-        sources = {index: (frame, layout.leaves[index].offset) for index in layout.inline}
         if self.out is not None and self.out.sharing is not None:
-            values = self.fetched(layout.gpu_groups, spans)
-            large = {index: (buffer, 0) for index, buffer in zip(layout.host_payloads, host)}
-            for index, (buffer, offset) in (sources | large).items():
-                values[index] = ndarray(layout.leaves[index].nbytes, BYTE, buffer, offset)
+            values = self.fetched(layout.gpu_groups, spans) | self.host_values(frame, host)
             self.out.sharing.check(values)
         arrays: list[Any] = [None] * len(layout.leaves)
-        for index, (buffer, offset) in sources.items():
-            arrays[index] = self._from_bytes(index, buffer, offset)
+        for index in layout.inline:
+            arrays[index] = self._from_bytes(index, frame, layout.leaves[index].offset)
         for index, buffer in zip(layout.host_payloads, host):
             arrays[index] = self.from_buffer(index, buffer)
         if spans:
             self.from_spans(arrays, spans)
         return self.assemble(arrays, scalars, as_sent)
+
+    def host_values(self, frame: Any, host: Sequence[HostBuffer]) -> dict[int, Array]:
+        """Gives the bytes of each array that has arrived on the host."""
+        layout = self.layout
+        places = {index: (frame, layout.leaves[index].offset) for index in layout.inline}
+        places |= {index: (buffer, 0) for index, buffer in zip(layout.host_payloads, host)}
+        return {i: ndarray(layout.leaves[i].nbytes, BYTE, *place) for i, place in places.items()}
 
     def fetched(self, groups: Sequence[list[int]], spans: Sequence[Span]) -> dict[int, Array]:
         """Copies to the host the bytes of the GPU payloads' arrays whose targets overlap."""
@@ -186,5 +189,5 @@ class Destination:
         if out is None:
             return build(root, arrays, scalars, make)
         if scalars or out.replacements:
-            return refill(root, out.root, scalars, out.replacements or {})
+            return refill(root, out.root, scalars, out.replacements or {}, out.filled)
         return out.root
