@@ -19,6 +19,7 @@ from commlib.arrays.dtypes import BYTE, Array, DType
 from commlib.protocol import MAX_TRANSFER
 
 _ALIGNMENT = 64  # JAX copies a buffer that is aligned any less
+_PAGE = 4096
 RECYCLED_FROM = 512 << 10  # malloc recycles smaller blocks by itself
 _LARGEST = 256 << 20
 _MOST_BLOCKS = 4
@@ -33,8 +34,11 @@ class _Block:
     """Memory that is lent to one array at a time. It is free once its last view is gone."""
 
     def __init__(self, nbytes: int) -> None:
-        self.storage = _Storage((nbytes + _ALIGNMENT,), BYTE)
-        self.start = -self.storage.ctypes.data % _ALIGNMENT
+        # Large arrays and packets start early in a page. On AMD's processors, a copy is several
+        # times slower if its target lies only a little further in. So these start in mid-page.
+        period = _PAGE if nbytes >= RECYCLED_FROM else _ALIGNMENT
+        self.storage = _Storage((nbytes + period,), BYTE)
+        self.start = (_PAGE // 2 - self.storage.ctypes.data) % period
         self.nbytes = nbytes
         self.used = 0.0
         self.loan: weakref.ref[Array] | None = None
