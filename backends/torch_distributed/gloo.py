@@ -73,6 +73,7 @@ class GlooBackend:
     # If the receive is posted first, the sending thread starts the write. Otherwise gloo's own
     # does, tends to share a core with the receiver's, and takes half as long again.
     pull_from = 8 << 20
+    take_landed = staticmethod(Waiting.take_landed)
 
     def __init__(self, meeting: Meeting, job: Job) -> None:
         self.rank, self.world_size = meeting.rank, meeting.world_size

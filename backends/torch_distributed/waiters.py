@@ -1,7 +1,8 @@
 """Turns gloo's blocking waits into transfers that can be polled.
 
 A gloo `Work` cannot be polled, must be waited on exactly once, and ignores Ctrl-C. So pooled
-threads wait: one for each transfer that commlib is asking about, and so a few for each peer.
+threads wait: one for each transfer that commlib is asking about, and so a few for each peer. Only
+for a receive that has landed whole does the asking thread wait by itself.
 
 The asking thread may be interrupted at any line, so it takes no lock and starts no thread.
 """
@@ -13,6 +14,7 @@ from collections.abc import Callable, Hashable, Iterator
 from copy import copy
 from datetime import timedelta
 from itertools import chain, starmap
+from operator import methodcaller
 from queue import SimpleQueue
 from time import monotonic
 from typing import Any
@@ -25,6 +27,7 @@ from . import aborting
 
 # An expired wait closes all of a rank's connections, so gloo never gets a real deadline.
 FOREVER = timedelta(days=3650)
+_WAIT = methodcaller("wait", FOREVER)
 _FIRST_THREADS = 4  # some Python versions start no threads at exit, where closing needs a few
 _MOST_IDLE_THREADS = 16
 _STARVED_SECONDS = 2.0
@@ -33,18 +36,19 @@ _STARVED_SECONDS = 2.0
 class Waiting:
     """A `Transfer`. Nobody waits for it until it is asked about, which saves a send a wake-up."""
 
-    __slots__ = ("_waiters", "asked", "error", "finished", "held", "key", "next", "works")
+    __slots__ = ("_waiters", "asked", "ends", "error", "held", "key", "next", "works")
 
     def __init__(self, key: Hashable, waiters: Waiters) -> None:
         self.key, self._waiters = key, waiters
         self.works: list[Any] = []  # its one `Work`, until a thread takes that
         self.held: Any = None  # that `Work`, while the thread waits for it
         self.next: Waiting | None = None  # the one after it on its lane, which ends later
-        self.asked = self.finished = False
+        self.ends: list[Any] = []  # what that `Work`'s wait has returned, once it has
+        self.asked = False
         self.error: Exception | None = None
 
     def done(self) -> bool:
-        if self.finished:
+        if self.ends:
             return True
         if self.error is not None:
             # A kept error's traceback would keep every caller's frame, and so the communicator.
@@ -55,6 +59,14 @@ class Waiting:
         elif self._waiters.shortage is not None and self.works:
             self._waiters.check_shortage()
         return False
+
+    def take_landed(self) -> bool:
+        """As `done`, for a receive whose last byte has come. The caller waits, and wakes nobody."""
+        # No signal and no thread can come between finding the `Work`, taking it and waiting.
+        self.ends.extend(map(_WAIT, map(list.pop, filter(None, (self.works,)))))
+        if self.ends:
+            self._waiters.forget(self)
+        return self.done()
 
 
 class Waiters:
@@ -91,6 +103,11 @@ class Waiters:
             before.next = waiting
         started = map(waiting.works.append, starmap(call, (arguments,)))
         return chain(filter(None, started), (waiting,))
+
+    def forget(self, waiting: Waiting) -> None:
+        self._unfinished.discard(waiting)
+        if self._last.get(waiting.key) is waiting:
+            self._last.pop(waiting.key, None)  # at worst, its successor is asked about apart
 
     def check_shortage(self) -> None:
         shortage = self.shortage
@@ -135,14 +152,11 @@ class Waiters:
                 return
             waiting.asked = True
             try:
-                work.wait(FOREVER)
-                waiting.finished = True
+                waiting.ends.append(_WAIT(work))
             except Exception as error:
                 waiting.error = error.with_traceback(None)
             work = waiting.held = None
-            self._unfinished.discard(waiting)
-            if self._last.get(waiting.key) is waiting:
-                self._last.pop(waiting.key, None)  # at worst, its successor is asked about apart
+            self.forget(waiting)
             following, waiting.next = waiting.next, None
             self.wake()
             waiting = following

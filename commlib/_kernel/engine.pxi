@@ -80,6 +80,8 @@ cdef class Engine:
     cdef Lock lock
     cdef object isend, irecv, interrupt
     cdef object make_send, make_receive, start_frame, frame_has_ended, free_frame, leave_frame
+    cdef object take_landed
+    cdef long watcher  # a thread that looks for frames in their buffers, and asks no backend
     cdef bint is_restartable, spins_little, talks_to_itself
     cdef bint has_put_off  # a fault or an interrupt, until the end of the present change
     cdef list polled, faults, abandoned
@@ -87,7 +89,7 @@ cdef class Engine:
     cdef int depth, unheard, unpulled, sleepers
     cdef Py_ssize_t pull_from, posted_any, progress_before
     cdef uint64_t order
-    cdef double next_watch, next_parking
+    cdef double next_watch, next_parking, next_asking
 
     def __init__(self, backend, double timeout, limit, budget, bint isolates, bint watches):
         """A rank that `watches` keeps a receive posted for each peer, which raises if that dies."""
@@ -101,6 +103,7 @@ cdef class Engine:
             hasattr(call, "is_restartable") and not hasattr(call, "__wrapped__")
             for call in (self.isend, self.irecv)])
         bare = getattr(backend, "bare_calls", None) if self.is_restartable else None
+        self.take_landed = getattr(backend, "take_landed", None) if self.is_restartable else None
         calls = bare or (self.isend, self.irecv, None, IS_DONE, None, None)
         self.make_send, self.make_receive, self.start_frame = calls[:3]
         self.frame_has_ended, self.free_frame, self.leave_frame = calls[3:]
@@ -642,7 +645,7 @@ cdef bint wait(Engine engine, Operation operation, double seconds) except -1:
 
     It raises if the communicator fails first, unless the operation outlasts that.
     """
-    cdef bint is_over = False, sleeps, spins
+    cdef bint is_over = False, sleeps, spins, watches
     if operation.advance(True):
         return True
     if not engine.threaded:
@@ -657,7 +660,10 @@ cdef bint wait(Engine engine, Operation operation, double seconds) except -1:
             progress, awaited = engine.progress, operation.awaited()
             sleeps = engine.wakes and must_sleep(engine, awaited)
             spins = not sleeps and now - moved_at < spin_seconds and now - start < seconds
+            watches = sleeps and now - start < seconds and may_watch(engine, now, moved_at)
+            engine.watcher = this_thread() if watches else 0
             poll(engine, awaited, not spins)
+            engine.watcher = 0
             is_over = operation.advance(True)
             if not is_over and engine.deferred:
                 work(engine, not engine.threaded or engine.filling)
@@ -676,11 +682,14 @@ cdef bint wait(Engine engine, Operation operation, double seconds) except -1:
                 if engine.polls % 64 == 0:
                     with nogil:  # other threads' turn
                         pass
+            elif watches:
+                with nogil:
+                    sched_yield()
             elif not spins:
                 pause(engine, progress, now - moved_at, seconds - (now - start), sleeps)
                 now = monotonic()
     finally:
-        engine.waiters -= 1
+        engine.waiters, engine.watcher = engine.waiters - 1, 0
         engine.calls += 1
         operation.waiters -= 1
         if operation.state == MATCHED and not operation.blocking:
@@ -688,6 +697,16 @@ cdef bint wait(Engine engine, Operation operation, double seconds) except -1:
     operation.group.wait_seconds += now - start
     engine.spins_little = now - moved_at > 100e-6
     return is_over
+
+
+cdef inline bint may_watch(Engine engine, double now, double moved_at) noexcept:
+    """True if a waiter may spare the backend's threads. Only asking those finds a dead peer."""
+    if engine.take_landed is None or now - moved_at > 0.0005:
+        return False
+    if now < engine.next_asking:
+        return True
+    engine.next_asking = now + 0.02
+    return False
 
 
 cdef bint must_sleep(Engine engine, Operation awaited) except -1:

@@ -16,6 +16,7 @@ cdef enum:
     SLEEPERS = 16
 
 RING_BYTES = RECORDS_AT + RING + RECORD
+cdef int64_t END_MARK = 0x6C9E3779B97F4A7D  # follows a frame, for a backend with `take_landed`
 cdef object IS_DONE = methodcaller("done")
 
 
@@ -85,7 +86,7 @@ cdef class BackendRoute(Route):
 
     cdef char* reserve(self, Py_ssize_t* room) except NULL:
         if self.outbox is None:
-            self.outbox = new_bytearray(FRAME_BYTES)
+            self.outbox = new_bytearray(FRAME_BYTES + 8)
         # Where asking about a send wakes a thread, it pays to ask about many at once.
         if len(self.sending) > 16 or self.sending_bytes > FRAME_BYTES:
             self.reap()
@@ -95,6 +96,9 @@ cdef class BackendRoute(Route):
     cdef int commit(self, Py_ssize_t size) except -1:
         cdef Frame frame
         (<Head*>PyByteArray_AS_STRING(self.outbox)).length = size
+        if self.engine.take_landed is not None:
+            (<Word*>(PyByteArray_AS_STRING(self.outbox) + size)).value = END_MARK
+            size += 8
         if self.spare is None or self.spare.size != size:
             frame = new_frame(new_bytearray(size), FRAME_LANE)
         else:
@@ -120,7 +124,7 @@ cdef class BackendRoute(Route):
 
     cdef int reap(self) except -1:
         cdef Frame frame
-        while self.sending and self.has_ended(<Frame>self.sending[0], 1):
+        while self.sending and self.is_sent(<Frame>self.sending[0]):
             frame = <Frame>self.sending[0]
             self.sending_bytes -= frame.size
             drop_first(self.sending)
@@ -130,9 +134,9 @@ cdef class BackendRoute(Route):
                 if frame is not None:
                     self.engine.free_frame(frame.transfer)
 
-    cdef inline bint has_ended(self, Frame frame, int polls) except -1:
+    cdef inline bint is_sent(self, Frame frame) except -1:
         engine = self.engine
-        return has_ended(engine, engine.frame_has_ended, frame.transfer, self.peer.rank, polls)
+        return has_ended(engine, engine.frame_has_ended, frame.transfer, self.peer.rank, 1)
 
     cdef int leave_frames(self) except -1:
         """Hands the persistent transfers to the backend, whose closing cancels and frees them."""
@@ -143,18 +147,28 @@ cdef class BackendRoute(Route):
                 frame.transfer = ABSENT
 
     cdef Py_ssize_t peek(self, char** frame, int polls) except -1:
+        engine = self.engine
         if self.inbox is None:
-            self.inbox = new_frame(memoryview(new_bytearray(FRAME_BYTES)), FRAME_LANE)
+            self.inbox = new_frame(memoryview(new_bytearray(FRAME_BYTES + 8)), FRAME_LANE)
+        data = frame[0] = <char*>PyMemoryView_GET_BUFFER(self.inbox.buffer).buf
         if not self.is_receiving:
-            self.start(self.inbox, self.engine.make_receive)
+            (<Head*>data).length = 0
+            self.start(self.inbox, engine.make_receive)
             self.is_receiving = True
-        if self.sending and not self.engine.wakes:
+        if self.sending and not engine.wakes:
             self.reap()
-        if not self.has_ended(self.inbox, polls):
+        is_done = engine.frame_has_ended
+        if engine.take_landed is not None:
+            if has_landed(data):
+                is_done = engine.take_landed
+            elif engine.watcher == this_thread():
+                return 0
+        if not has_ended(engine, is_done, self.inbox.transfer, self.peer.rank, polls):
             return 0
         self.is_receiving = False
-        frame[0] = <char*>PyMemoryView_GET_BUFFER(self.inbox.buffer).buf
-        return checked_length((<Head*>frame[0]).length, FRAME_BYTES)
+        size = checked_length((<Head*>data).length, FRAME_BYTES)
+        (<Word*>(data + size)).value = 0
+        return size
 
     cdef list start_transfers(self, function, list buffers, int lane):
         cdef Py_ssize_t nbytes, at
@@ -221,6 +235,12 @@ cdef class BackendRoute(Route):
                 break
             del self.incoming[0]
             part_received(engine, message)
+
+
+cdef inline bint has_landed(char* frame) noexcept:
+    """True if a frame that a backend's thread may still be writing has its end mark."""
+    length = load_word(<uint64_t*>frame)
+    return HEAD <= length <= FRAME_BYTES and (<Word*>(frame + length)).value == END_MARK
 
 
 cdef inline Py_ssize_t checked_length(uint64_t length, uint64_t longest) except -1:

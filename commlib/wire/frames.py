@@ -11,7 +11,7 @@ from commlib.errors import ProtocolError
 from commlib.protocol import Bytes
 from commlib.wire.scalars import DECODE_ERRORS, encode, unreadable
 
-VERSION = 7
+VERSION = 8
 VAST = 1 << 62  # no array and no message has this many bytes
 MAX_REASON = 4000  # characters, so that a goodbye always fits in a hello
 
