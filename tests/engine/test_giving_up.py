@@ -32,6 +32,7 @@ def started(comm, **options):
     other = commlib.init(comm.backend, timeout=30, **options)
     for _ in range(3):
         other.barrier()
+    comm.barrier()  # or a rank that stops at once might keep its last frame in gloo's queue
     return other
 
 

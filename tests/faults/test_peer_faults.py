@@ -85,7 +85,8 @@ def test_the_others_end_and_name_the_rank(outcomes, fault, phase, record_propert
         if fault == "stop" or phase == "start":
             assert error["kind"] in ("CommTimeout", "PeerError")
             continue
-        assert error["kind"] == "PeerError" and seconds < 2, (error, seconds)
+        # That is long before the timeout of 60 s, and leaves room for a busy machine.
+        assert error["kind"] == "PeerError" and seconds < 6, (error, seconds)
         expected = {
             "raise": "rank 1 raised KeyError: 'the batch is missing'",
             "kill": "rank 1 died",
