@@ -15,9 +15,6 @@ cdef enum:
     RING_FROM = 32 << 10  # bytes for each rank, below which a tree's fewer steps beat a ring
     IN_FLIGHT = 3  # pieces, for each step of the ring
 
-# A smaller run fits in a cache, and is faster there if the ranks share that cache.
-cdef Py_ssize_t UNCACHED_FROM = 4 << 20 if has_slow_far_caches() else VAST
-
 
 @cython.final
 cdef class Arithmetic:
@@ -69,16 +66,15 @@ cdef class Run(Content):
     cdef int write(self, Encoder encoder) except -1:
         encoder.array_bytes = self.stop - self.start
         into = encoder.take(self.stop - self.start)
-        is_in_ring = encoder.spare is None and encoder.route.is_shared
-        self.apply(into, is_in_ring and self.nbytes >= UNCACHED_FROM)
+        self.apply(into, encoder.route if encoder.spare is None else None)
 
     cdef int read(self, Decoder decoder) except -1:
         if decoder.end - decoder.at != self.stop - self.start:
             raise ProtocolError("a piece of a reduction has the wrong length")
         self.apply(decoder.at)
 
-    cdef int apply(self, char* buffer, bint past_caches=False) except -1:
-        """Takes the present step between the present piece and a buffer."""
+    cdef int apply(self, char* buffer, Route route=None) except -1:
+        """Takes the present step between the present piece and a buffer, which may be a route's."""
         cdef Py_ssize_t at = self.start, index = 0, high = len(self.spans) - 1, nbytes
         while index < high:  # to the last span that starts no later than the piece
             middle = (index + high + 1) // 2
@@ -92,8 +88,8 @@ cdef class Run(Content):
             nbytes = min(span.start + span.nbytes, self.stop) - at
             if self.step == READ_SOURCE or self.step == READ_TARGET:
                 own = source if self.step == READ_SOURCE else target
-                if past_caches and nbytes >= PADDED:
-                    copy_past_caches(buffer, own, nbytes)
+                if route is not None and nbytes >= PADDED:
+                    route.fill(buffer, own, nbytes, False)
                 else:
                     copy(buffer, own, nbytes)
             elif self.step == WRITE_TARGET:

@@ -11,12 +11,16 @@ cdef enum:
     READ = 0  # a ring's words
     WRITTEN = 16
     PREVIEW = 17  # a count of previews, and then 20 bits each for a place and a length
+    SOUNDING = 128  # changes with each frame that has long values
+    DISTANCE = 256  # the reader's verdict on those soundings: 1 if the writer's cache is far
     PREVIEW_STEP = 16 << 10
     RINGS = 0  # a bell's words
     SLEEPERS = 16
 
 RING_BYTES = RECORDS_AT + RING + RECORD
 cdef int64_t END_MARK = 0x6C9E3779B97F4A7D  # follows a frame, for a backend with `take_landed`
+cdef bint HAS_SLOW_FAR_CACHES = has_slow_far_caches()
+cdef double FAR_SECONDS = 55e-9  # a word takes about 20 ns from a near cache, and 110 from afar
 cdef object IS_DONE = methodcaller("done")
 
 
@@ -339,6 +343,9 @@ cdef class Ring(Route):
 
     The writer also posts a *preview* of how far it has copied a frame's first array, so that a
     waiting reader can copy close behind. Any later `reserve` withdraws the preview.
+
+    On some processors, memory is quicker to read than a far core's cache. The reader times a word
+    that the writer has just changed. While that is slow, long values are stored past the caches.
     """
     cdef Region going, coming, bell
     cdef uint64_t written, read  # by this rank
@@ -346,6 +353,8 @@ cdef class Ring(Route):
     cdef uint64_t previews, followed  # how many it has posted; the neighbour's, without its length
     cdef bint has_preview, has_arrived  # of its own; the followed preview's frame
     cdef Py_ssize_t last_size, owned  # of the last frame; of the next one's lines
+    cdef uint64_t sounding  # the last that was timed
+    cdef int slow_lead  # by how many the slow soundings lead the quick ones, up to 8
     cdef readonly Neighbour neighbour  # None in a rank's ring to itself
 
     def __init__(
@@ -375,16 +384,39 @@ cdef class Ring(Route):
     cdef void fill(self, char* into, char* data, Py_ssize_t nbytes, bint is_first) noexcept:
         cdef Py_ssize_t at = 0
         self.previews += is_first
+        if HAS_SLOW_FAR_CACHES:
+            store_word(<uint64_t*>self.going.data + SOUNDING, self.written)
         while is_first and nbytes - at > PREVIEW_STEP:
-            copy(into + at, data + at, PREVIEW_STEP)
+            self.put(into + at, data + at, PREVIEW_STEP)
             at, self.has_preview = at + PREVIEW_STEP, True
             preview = self.previews << 40 | into - self.going.data << 20 | at
             store_word(<uint64_t*>self.going.data + PREVIEW, preview)
-        copy(into + at, data + at, nbytes - at)
+        self.put(into + at, data + at, nbytes - at)
+
+    cdef inline bint is_far(self) noexcept:
+        return load_word(<uint64_t*>self.going.data + DISTANCE) != 0
+
+    cdef inline void put(self, char* into, char* data, Py_ssize_t nbytes) noexcept:
+        if self.is_far():
+            copy_past_caches(into, data, nbytes)
+        else:
+            copy(into, data, nbytes)
+
+    cdef void judge_distance(self) noexcept:
+        words, start = <uint64_t*>self.coming.data, monotonic()
+        sounding, end = load_word(words + SOUNDING), monotonic()
+        cdef bint is_slow = (end - start) - (monotonic() - end) > FAR_SECONDS
+        if sounding != self.sounding:
+            self.sounding = sounding
+            self.slow_lead = max(0, min(self.slow_lead + (1 if is_slow else -1), 8))
+            if self.slow_lead == (0 if load_word(words + DISTANCE) else 8):
+                store_word(words + DISTANCE, self.slow_lead > 0)
 
     cdef int commit(self, Py_ssize_t size) except -1:
         (<Head*>self.record(self.going, self.written)).length = size
         self.last_size, self.owned = size + LINE - 1 & -LINE, 0
+        if size >= PADDED and self.is_far():
+            self.owned = self.last_size
         self.written += self.last_size
         store_word(<uint64_t*>self.going.data + WRITTEN, self.written)
         if self.bell is None:
@@ -410,6 +442,8 @@ cdef class Ring(Route):
                 frame[0], unread = self.record(self.coming, self.read), self.shown - self.read
                 if unread > RING or unread % LINE:
                     raise ProtocolError("its ring's count of bytes is not valid")
+                if unread >= PADDED and HAS_SLOW_FAR_CACHES:
+                    self.judge_distance()
                 prefetch_to_read(frame[0], frame[0] + min(unread, AHEAD))
                 size = checked_length(load_word(<uint64_t*>frame[0]), min(unread, RECORD))
                 self.read += size + LINE - 1 & -LINE

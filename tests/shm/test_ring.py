@@ -65,6 +65,21 @@ def test_frames_and_payloads_arrive_whole_and_in_order(seed, may_copy):
     assert not (sender.engine.is_moving() or receiver.engine.is_moving())
 
 
+def test_values_for_a_far_reader_arrive_whole_at_any_length_and_address():
+    (sender, receiver), memory = sharing_groups(True)
+    rng = random.Random(0)
+    data = np.frombuffer(rng.randbytes(70_000), np.uint8)
+    for start in range(130):
+        sizes = rng.choice([8192, 16_384, 32_768, 65_400]) + rng.randrange(130), 8192 + start
+        message = [data[start : start + size] for size in sizes]
+        struct.pack_into("<Q", memory.regions[0].memory(), wire.DISTANCE_AT, 1)
+        sender.engine.step(True)  # which reads the credit that has come back
+        Send(sender, "send", sender.engine.peer(1), 0, False).submit(message, 1 << 30)
+        receive = Receive(receiver, "recv", receiver.engine.peer(0), 0, False)
+        receive.post()
+        assert list(map(bytes, guarded(receive.wait, 30))) == list(map(bytes, message))
+
+
 def warm_up(mock, array):
     for _ in range(2):
         receive = mock.post()
