@@ -51,8 +51,7 @@ class Peak:
 
 @pytest.mark.ranks(2, backends=PROCESSES, deadline=900)
 def test_a_million_messages_leave_everything_flat(comm):
-    """gloo takes minutes over a million, so there it takes SOAK=1 to send them all."""
-    total = 1_000_000 if comm.backend == "mpi" or os.environ.get("SOAK") else 30_000
+    total = 1_000_000
     large = np.zeros(70_000, np.uint8)
 
     def stream(count):

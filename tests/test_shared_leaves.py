@@ -249,6 +249,7 @@ CONTAINERS = {
     "dict": lambda step: {"step": step},
     "list": lambda step: [step, None],
     "nested": lambda step: ({"x": np.zeros(0), "steps": [step]},),
+    "repeating": lambda step: [[0]] * 2 if step == 0 else [[step], [10 * step]],
     "object": lambda step: Progress(step, [step]),
 }
 
@@ -295,6 +296,11 @@ def test_two_ranks_parts_of_out_may_overlap_only_where_their_values_agree(comm, 
         assert not memory.any()
         got = call({"x": np.full(length, 7.0)}, out=out)
         assert got is None or all((part == 7).all() for part in parts)
+    for call in calls:
+        out = [[wrap(np.zeros(length)), wrap(np.zeros(length))], [wrap(memory[:length])] * 2]
+        with pytest.raises(commlib.MismatchError, match=r"out\[1\]\[0\] shares memory"):
+            call([own, own + 1], out=out)
+        assert not (out[0][0].any() or out[0][1].any())
     comm.all_gather(own, out=[wrap(memory[::2]), wrap(memory[1::2])])
     assert np.array_equal(memory, np.tile([1, 2], length))
 

@@ -79,11 +79,11 @@ def refill(
     a container that `filled` lists for another place, where it holds other scalars.
     """
 
-    def visit(node: Node, value: Any) -> Refilled:
+    def visit(node: Node, value: Any, is_repeat: bool) -> Refilled:
         if not isinstance(node, int):
             container = container_for(node, value)
-            is_repeat = filled.setdefault(id(value), (node, value))[0] is not node
-            items = list(map(visit, node.items, container.items))
+            is_repeat = is_repeat or filled.setdefault(id(value), (node, value))[0] is not node
+            items = [visit(*pair, is_repeat) for pair in zip(node.items, container.items)]
             if is_repeat and any(is_new for _, is_new in items):
                 return container.maker()([item for item, _ in items]), True
             return container.refilled(items)
@@ -94,4 +94,4 @@ def refill(
             return value, False
         return adapter.beside(adapter.wrap(replacements[node]), value), True
 
-    return visit(root, out)[0]
+    return visit(root, out, False)[0]

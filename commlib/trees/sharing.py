@@ -108,7 +108,7 @@ def sharing_of(layout: Layout, targets: Sequence[Any]) -> Sharing | None:
 def check_parts(
     parts: Sequence[tuple[Layout, Sequence[Any]]], values_of: Callable[[int], Mapping[int, Array]]
 ) -> None:
-    """Raises if the parts of `out` for several messages overlap, unless their values agree there.
+    """Raises if arrays in an `out` for several messages overlap, unless their values agree there.
 
     A part is a message's layout and its targets. `values_of` lacks those that are on a GPU.
     """
@@ -122,16 +122,19 @@ def check_parts(
     values_of = cache(values_of)
     for group in clusters([place for *_, place in found]):
         owners, indices, places = zip(*[found[number] for number in group])
-        if owners[0] == owners[-1]:
-            continue
         values = [values_of(part).get(index) for part, index in zip(owners, indices)]
         known = [each for each in values if each is not None]
-        if len(known) < len(values) or first_spoilt(places, known) is not None:
+        if len(known) == len(values):
+            is_spoilt = first_spoilt(places, known) is not None
+        else:  # one message's own GPU arrays are compared as it is delivered
+            is_spoilt = owners[0] != owners[-1]
+        if is_spoilt:
             first, last = [
                 parts[owners[at]][0].path_of(indices[at], f"out[{owners[at]}]") for at in (0, -1)
             ]
             raise Conflict(
-                f"{first} shares memory with {last}, so out cannot hold both ranks' messages"
+                f"{first} shares memory with {'itself' if last == first else last}, so it cannot "
+                "hold its own values, and out was not changed"
             )
 
 
