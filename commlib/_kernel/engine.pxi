@@ -283,8 +283,10 @@ cdef class Engine:
 
     def has_parted(self, Peer peer not None):
         """True if the transport has nothing more to do with this peer."""
-        if peer.state == LOST or peer.is_faulty or peer is self.own:
+        if peer.state == LOST or peer is self.own:
             return True
+        if peer.is_faulty:  # no answer can come, but this rank's goodbye may still get there
+            return not peer.backend.sending or (<Frame>peer.backend.sending[0]).transfer is ABSENT
         if peer.goodbye is None or not peer.heard or peer.unsent or peer.backend.sending:
             return False
         return self.failure is not None or not (peer.backend.outgoing or peer.backend.incoming)
