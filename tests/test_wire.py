@@ -224,5 +224,9 @@ def test_different_wire_versions_say_so_at_start_up(comm, monkeypatch):
     comm.close()
     if comm.rank == 3:
         monkeypatch.setattr(frames, "VERSION", frames.VERSION + 1)
-    with pytest.raises(commlib.CommError, match="speaks wire version"):
-        commlib.init(comm.backend, timeout=20)
+    # A frame may pass its sender's hello, so a rank can leave init just before the news reaches it.
+    with (
+        pytest.raises(commlib.CommError, match="speaks wire version"),
+        commlib.init(comm.backend, timeout=20) as other,
+    ):
+        other.barrier()
